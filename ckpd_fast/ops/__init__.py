@@ -2,6 +2,17 @@
 
 from ckpd_fast.ops._adapter import adapter_linear
 from ckpd_fast.ops._backends import last_choices, reference_only
+from ckpd_fast.ops._causal_conv1d import causal_conv1d
 from ckpd_fast.ops._covariance import accumulate_covariance
+from ckpd_fast.ops._selective_scan import selective_scan
+from ckpd_fast.ops._selective_scan_2d import selective_scan_2d
 
-__all__ = ["accumulate_covariance", "adapter_linear", "last_choices", "reference_only"]
+__all__ = [
+    "accumulate_covariance",
+    "adapter_linear",
+    "causal_conv1d",
+    "last_choices",
+    "reference_only",
+    "selective_scan",
+    "selective_scan_2d",
+]

@@ -1,0 +1,31 @@
+"""ctypes mirrors of the structs in `csrc/ckpd.h`, which documents each field."""
+
+from ctypes import Structure, c_int64, c_void_p
+
+import torch
+
+VERSION = 1
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class View(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "batch token group channel")
+
+
+class Place(Structure):
+    _fields_ = _fields(c_int64, "threads isa device") + _fields(c_void_p, "stream")
+
+
+class Scan(Structure):
+    _fields_ = (
+        _fields(Place, "place")
+        + _fields(c_int64, "batch length groups channels states height dtype softplus backward deterministic")
+        + _fields(c_int64, "padded_states batch_parts channel_parts workspace_floats accumulate")
+        + _fields(View, "u delta z y out dout du ddelta dz")
+        + _fields(c_void_p, "A B C D bias state dA dB dC dD dbias workspace")
+    )

@@ -1,0 +1,45 @@
+# Builds libckpd_cpu and libckpd_cuda, each only if its compiler is there: the package runs without them.
+cmake_minimum_required(VERSION 3.24)
+project(ckpd_native LANGUAGES NONE)
+
+option(CKPD_CUDA "Build the CUDA library when nvcc is found" ON)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32)
+  message(WARNING "No GCC or Clang: ckpd_fast will run its scan in plain PyTorch")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SHARED_MODULE_SUFFIX .so)
+
+add_library(ckpd_cpu MODULE cpu/library.cpp)
+install(TARGETS ckpd_cpu DESTINATION ckpd_fast/lib)
+
+function(add_instruction_set name)
+  add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp)
+  target_compile_definitions(${name} PRIVATE CKPD_ISA=${name})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
+  target_link_libraries(ckpd_cpu PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
+  target_compile_definitions(ckpd_cpu PRIVATE CKPD_X86)
+endif()
+
+# GCC's runtime is the one that torch loads on Linux, so both share one thread pool. Two runtimes can abort on macOS.
+if(NOT APPLE)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(ckpd_cpu PRIVATE OpenMP::OpenMP_CXX)
+endif()

@@ -1,0 +1,74 @@
+/* The C interface of libckpd_cpu and libckpd_cuda. ckpd_fast/ops/_abi.py mirrors these structs.
+ *
+ * The libraries allocate nothing and trust their arguments: the caller checks shapes and owns every buffer.
+ * A function that returns a string returns NULL on success and a static message on failure.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define CKPD_API __attribute__((visibility("default")))
+#define CKPD_ABI_VERSION 1
+
+enum { CKPD_FLOAT32, CKPD_FLOAT16, CKPD_BFLOAT16 };
+enum { CKPD_PORTABLE, CKPD_AVX2, CKPD_AVX512 };
+
+/* A (batch, token, group, channel) tensor with strides in elements. `data` is NULL for an absent one. */
+typedef struct {
+    void* data;
+    int64_t batch, token, group, channel;
+} ckpd_view;
+
+/* Where a call runs. */
+typedef struct {
+    int64_t threads, isa; /* CPU */
+    int64_t device;       /* CUDA */
+    void* stream;
+} ckpd_place;
+
+/* One pass of the selective scan:
+ *
+ *   step = softplus(delta + bias),  h = exp(step A) h + step u B,  y = C . h + D u,  out = y silu(z)
+ *
+ * With `height` = 0 each group scans its own channels in token order. Otherwise the tokens are a row-major grid of
+ * that height, the four groups are its four orders, and they share one u, out, dout and du (group stride 0).
+ */
+typedef struct {
+    ckpd_place place;
+    int64_t batch, length, groups, channels, states, height;
+    int64_t dtype; /* of the views; the CPU takes float32 only */
+    int64_t softplus, backward, deterministic;
+
+    /* Filled in by ckpd_scan_plan. */
+    int64_t padded_states;              /* N below; the extra states are zeros */
+    int64_t batch_parts, channel_parts; /* P and Q below: partial sums, for the caller to add up */
+    int64_t workspace_floats;
+    int64_t accumulate; /* if set, the output views are float32 and start at zero */
+
+    ckpd_view u, delta, z;
+    ckpd_view y; /* only with z: written by the forward pass and read by the backward pass */
+    ckpd_view out, dout, du, ddelta, dz;
+
+    /* Dense float32, aligned to 64 bytes. Gradients start at zero. */
+    const float* A;        /* (groups, N, channels) */
+    const float *B, *C;    /* (batch, length, groups, N) */
+    const float *D, *bias; /* (groups, channels) */
+    float* state;          /* (batch, groups, N, channels) or NULL: the last state; backward, its gradient */
+    float* dA;             /* (P, groups, N, channels) */
+    float *dB, *dC;        /* (Q, batch, length, groups, N) */
+    float *dD, *dbias;     /* (P, groups, channels) */
+    float* workspace;
+} ckpd_scan;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+CKPD_API int ckpd_abi_version(void);
+CKPD_API const char* ckpd_check(const ckpd_place* place); /* can this library run there? */
+CKPD_API const char* ckpd_scan_plan(ckpd_scan* scan);
+CKPD_API const char* ckpd_scan_run(const ckpd_scan* scan);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,70 @@
+// The entry points of libckpd_cpu: they split a call into tasks, and run those on the chosen instruction set.
+#include "kernels.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#ifdef CKPD_X86
+#define CKPD_KERNEL(isa, name) ((isa) == CKPD_AVX512 ? avx512::name : (isa) == CKPD_AVX2 ? avx2::name : portable::name)
+#else
+#define CKPD_KERNEL(isa, name) portable::name
+#endif
+
+namespace {
+
+// Calls body(task, thread) for every task, with thread < threads.
+template <typename Body>
+void parallel_for(int64_t tasks, [[maybe_unused]] int64_t threads, Body body) {
+#ifdef _OPENMP
+    // One thread stays out of the OpenMP runtime, which can hang in a forked child.
+    if (threads > 1) {
+#pragma omp parallel for num_threads(threads) schedule(guided)
+        for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+        return;
+    }
+#endif
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+}
+
+int64_t scan_tasks(const ckpd_scan& s) {
+    return independent_groups(s) *
+           (s.backward ? s.batch_parts * s.channel_parts : s.batch * ceil_div(s.channels, kTileChannels));
+}
+
+int64_t scan_threads(const ckpd_scan& s) { return lesser(s.place.threads, scan_tasks(s)); }
+
+}  // namespace
+
+int ckpd_abi_version() { return CKPD_ABI_VERSION; }
+
+const char* ckpd_check(const ckpd_place* place) {
+    if (place->isa == CKPD_PORTABLE) return nullptr;
+#ifdef CKPD_X86
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    if (place->isa == CKPD_AVX2 ? avx2 : avx512) return nullptr;
+#endif
+    return "this CPU lacks the instruction set";
+}
+
+const char* ckpd_scan_plan(ckpd_scan* scan) {
+    ckpd_scan& s = *scan;
+    if (s.dtype != CKPD_FLOAT32) return "the CPU scan takes float32";
+    s.padded_states = ceil_div(s.states, kStateBlock) * kStateBlock;
+    s.accumulate = 0;
+    // Every task owns its partial sums, so the result never depends on which thread finishes first.
+    s.batch_parts = lesser(s.batch, s.place.threads);
+    s.channel_parts = lesser(ceil_div(s.channels, kTileChannels), ceil_div(s.place.threads, s.batch_parts));
+    const int64_t rows_per_state = s.backward ? 3 + ceil_div(s.length, kChunkSteps) : 2;
+    s.workspace_floats = scan_threads(s) * rows_per_state * s.padded_states * kTileChannels;
+    return nullptr;
+}
+
+const char* ckpd_scan_run(const ckpd_scan* scan) {
+    const ckpd_scan& s = *scan;
+    const auto kernel = s.backward ? CKPD_KERNEL(s.place.isa, scan_backward) : CKPD_KERNEL(s.place.isa, scan_forward);
+    const int64_t threads = scan_threads(s), floats = s.workspace_floats / threads;
+    parallel_for(scan_tasks(s), threads, [&](int64_t task, int thread) { kernel(s, task, s.workspace + thread * floats); });
+    return nullptr;
+}

@@ -1,0 +1,132 @@
+// Float vectors as wide as the instruction set this file is compiled for, and their elementary functions.
+#pragma once
+
+#include <string.h>
+
+#include <utility>
+
+#include "../indexing.h"
+
+#ifdef __SSE__
+#include <immintrin.h>
+#endif
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+// The first `count` lanes, `stride` apart; the rest are zero.
+inline Vec load(const float* from, int64_t count = kLanes, int64_t stride = 1) {
+    if (count >= kLanes && stride == 1) {
+        Vec whole;
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    Vec v{};
+    for (int i = 0; i < lesser(count, kLanes); ++i) v[i] = from[i * stride];
+    return v;
+}
+
+inline void store(float* to, Vec v, int64_t count = kLanes, int64_t stride = 1) {
+    if (count >= kLanes && stride == 1) {
+        memcpy(to, &v, sizeof v);
+        return;
+    }
+    for (int i = 0; i < lesser(count, kLanes); ++i) to[i * stride] = v[i];
+}
+
+inline void add_to(float* to, Vec v, int64_t count = kLanes, int64_t stride = 1) {
+    store(to, load(to, count, stride) + v, count, stride);
+}
+
+template <int kFirst, int... kLane>
+inline Vec alternate(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+#else
+    return __builtin_shuffle(a, b, Bits{(2 * kLane + kFirst)...});
+#endif
+}
+
+// The even and the odd lanes of `a` followed by `b`.
+inline Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+inline Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_integer_sequence<int, kLanes>{}); }
+
+// Transposes kLanes vectors in place.
+inline void transpose(Vec* rows) {
+    for (int round = 1; round < kLanes; round *= 2) {
+        Vec next[kLanes];
+        for (int i = 0; i < kLanes / 2; ++i) {
+            next[i] = evens(rows[2 * i], rows[2 * i + 1]);
+            next[kLanes / 2 + i] = odds(rows[2 * i], rows[2 * i + 1]);
+        }
+        for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+    }
+}
+
+// Lane i of the result is the sum of the lanes of rows[i].
+template <int kRows = kLanes>
+inline Vec row_sums(const Vec* rows) {
+    if constexpr (kRows == 1) {
+        return rows[0];
+    } else {
+        const Vec a = row_sums<kRows / 2>(rows), b = row_sums<kRows / 2>(rows + kRows / 2);
+        return evens(a, b) + odds(a, b);
+    }
+}
+
+// 2^f on [-1/2, 1/2] to 2e-7. It is exact at 0, where a decay's error would compound over many steps.
+inline Vec exp2_fraction(Vec f) {
+    return 1.f + f * (0.69314700f + f * (0.24022242f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
+}
+
+inline Vec exp2(Vec x) {
+#ifdef __AVX512F__
+    const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(0xffff, exp2_fraction(fraction), x - fraction);
+#else
+    x = x < -127.f ? splat(-127.f) : x;  // written so that NaN passes through
+    x = x > 128.f ? splat(128.f) : x;
+    constexpr float kRound = 12582912.f + 127.f;  // adding it leaves the biased exponent in the low bits
+    const Vec rounded = x + kRound;
+    return exp2_fraction(x - (rounded - kRound)) * Vec(Bits(rounded) << 23);
+#endif
+}
+
+inline Vec exp_minus_abs(Vec x) { return exp2(Vec(Bits(x) & 0x7fffffffu) * -kLog2e); }
+
+inline Vec sigmoid(Vec x) {
+    const Vec e = exp_minus_abs(x);
+    return (x > 0.f ? splat(1.f) : e) / (1.f + e);
+}
+
+// max(x, 0) + log(1 + e) with e = exp(-|x|), through log(1 + e) = 2 atanh(e / (2 + e)).
+inline Vec softplus(Vec x) {
+    const Vec e = exp_minus_abs(x), s = e / (2.f + e), q = s * s;
+    const Vec tail = 2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)));
+    return (x > 0.f ? x : Vec{}) + s * (2.f + q * (2.f / 3 + q * (2.f / 5 + q * tail)));
+}
+
+// Decays underflow all the time, and x86 takes about a hundred cycles for each subnormal result.
+class FlushSubnormals {
+#ifdef __SSE__
+    const unsigned saved_ = _mm_getcsr();
+
+public:
+    FlushSubnormals() { _mm_setcsr(saved_ | 0x8040); }
+    ~FlushSubnormals() { _mm_setcsr(saved_); }
+#endif
+};
+
+}  // namespace
