@@ -1,0 +1,85 @@
+"""Options and fixtures of the benchmark suites; `bench/harness.py` shows how a suite uses them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.harness import race
+from bench.store import Store
+from bench.targets import TARGETS
+
+_LINES = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ckpd", "ckpd_fast benchmarks")
+    group.addoption("--quick", action="store_true", help="smaller workloads and fewer rounds")
+    group.addoption("--device", help="cpu or cuda (default: cuda if there is one)")
+    group.addoption("--store", type=Path, metavar="DIR", help="write the results there, as JSON")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if lines := config.stash.get(_LINES, []):
+        terminalreporter.section("ours against the peers")
+        terminalreporter.line("\n".join(lines))
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    return torch.device(pytestconfig.getoption("device") or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@pytest.fixture(scope="session")
+def quick(pytestconfig):
+    return pytestconfig.getoption("quick")
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    # Past its limit of recompilations, torch.compile would run a peer eagerly.
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def _store(pytestconfig, device, quick):
+    folder = pytestconfig.getoption("store")
+    return folder and Store(folder, device, quick)
+
+
+@pytest.fixture
+def _keep(request, _store):
+    def keep(kind, record, lines):
+        request.config.stash.setdefault(_LINES, []).extend(lines)
+        if _store:
+            _store.add(request.path.stem.removeprefix("test_"), kind, record)
+
+    return keep
+
+
+@pytest.fixture
+def compare(benchmark, device, quick, _keep):
+    def run(case, **arguments):
+        record = race(benchmark, device, 1.0 if quick else 3.0, case, **arguments)
+        ours = record["ours"]["seconds"]
+        lines = [f"{case}: {ours * 1e3:.4g} ms"]
+        for name, peer in record["peers"].items():
+            lines.append(f"    {name}: {peer['seconds'] * 1e3:.4g} ms, {peer['seconds'] / ours:.2f}× ours")
+        lines += [f"    {name}: not measured ({reason})" for name, reason in record["absent"].items()]
+        _keep("cases", record, lines)
+        return record
+
+    return run
+
+
+@pytest.fixture
+def figure(_keep):
+    def keep(name, value, unit, target=None):
+        if target is not None and TARGETS[target].kind != "figure":
+            raise ValueError(f"target: {target!r} belongs to a peer, not to a figure")
+        _keep(
+            "figures", {"name": name, "value": value, "unit": unit, "target": target}, [f"{name}: {value:.4g} {unit}"]
+        )
+
+    return keep

@@ -1,0 +1,73 @@
+"""Benchmark results on disk: one JSON file for each machine and suite."""
+
+import json
+import platform
+import re
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+FORMAT_VERSION = 1
+
+
+class Store:
+    """Rewrites a suite's file after every case, so that a run which is stopped keeps what it had."""
+
+    def __init__(self, folder: Path, device: torch.device, quick: bool) -> None:
+        from ckpd_fast.sessions.environment import describe
+
+        self._folder = folder
+        self._suites: dict[str, dict[str, Any]] = {}
+        self._header: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "device": device.type,
+            "machine": _machine(device),
+            "quick": quick,
+            "commit": commit(),
+            "date": datetime.now(UTC).date().isoformat(),
+            "environment": describe(device),
+        }
+
+    def add(self, suite: str, kind: str, record: dict[str, Any]) -> None:
+        """`kind` is "cases" or "figures"."""
+        content = self._suites.setdefault(suite, {**self._header, "suite": suite, "cases": [], "figures": []})
+        content[kind].append(record)
+        name = f"{slug(content['machine'])}-{suite}{'-quick' if content['quick'] else ''}.json"
+        write_json(self._folder / name, content)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def commit() -> str | None:
+    """The checkout's commit, marked when the code differs from it; None outside git."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(["git", *arguments], cwd=RESULTS.parents[1], text=True, stderr=subprocess.PIPE)
+
+    try:
+        changed = git("status", "--porcelain", "-uno", "--", ".", ":!bench/results", ":!docs", ":!README.md")
+        return git("rev-parse", "--short", "HEAD").strip() + ("-modified" if changed else "")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def _machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    name = re.sub(r"\((R|TM)\)| Processor", "", names[0]) if names else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads"

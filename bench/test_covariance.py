@@ -1,0 +1,45 @@
+"""cov += xᵀx on the rows of a replay pass, against `addmm`."""
+
+import pytest
+import torch
+
+from bench.harness import Peer, has_fast_bf16
+from ckpd_fast import ops
+from ckpd_fast.ops._operands import relative_error
+
+TOKENS = 197
+
+
+def addmm(cov, x):
+    """The fastest stock call that keeps fp32 sums."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return cov.add_(torch.mm(x.T, x, out_dtype=torch.float32))
+    x = x.float()
+    return cov.addmm_(x.T, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("width", [768, 3072])
+def test_covariance(compare, device, quick, width, dtype):
+    if dtype == torch.bfloat16 and not has_fast_bf16(device):
+        pytest.skip("no bf16 in this device's hardware")
+    images = 60 if device.type == "cuda" or (width == 768 and not quick) else 10
+    x = torch.randn(images * TOKENS, width, device=device).to(dtype)
+    cov, peer_cov = torch.zeros(2, width, width, device=device)
+    compiled = torch.compile(addmm)
+    # Every eighth row is enough to meet each tile, and costs an eighth in float64.
+    exact = x[:, ::8].double().T @ x.double()
+    compare(
+        f"{images} × {TOKENS} rows, width {width}, {str(dtype).removeprefix('torch.')}",
+        ours=lambda: ops.accumulate_covariance(cov, x),
+        error=lambda _: relative_error(cov[::8], exact),
+        tolerance=1e-5 if dtype == torch.float32 else 1e-4,
+        peers={
+            "addmm": Peer(lambda: addmm(peer_cov, x), "covariance"),
+            "addmm, compiled": "left out of the quick form"
+            if quick and device.type == "cpu"
+            else Peer(lambda: compiled(peer_cov, x), "covariance"),
+        },
+        flops=len(x) * width * (width + 1),
+        dtype=dtype,
+    )
