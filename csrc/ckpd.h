@@ -60,6 +60,22 @@ typedef struct {
     float* workspace;
 } ckpd_scan;
 
+#define CKPD_CONV_WIDTH 4
+
+/* One pass of the causal depthwise convolution: out[t] = silu(bias + sum over k of weight[k] x[t - 3 + k]). */
+typedef struct {
+    ckpd_place place;
+    int64_t batch, length, channels;
+    int64_t dtype; /* of the views; the CPU takes float32 only */
+    int64_t silu, backward;
+
+    int64_t parts; /* filled in by ckpd_conv_plan: partial sums, for the caller to add up */
+
+    ckpd_view x, out, dout, dx; /* with one group */
+    const float* taps;          /* (5, channels): the weights, oldest first, then the bias */
+    float* dtaps;               /* (parts, 5, channels) */
+} ckpd_conv;
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -68,6 +84,8 @@ CKPD_API int ckpd_abi_version(void);
 CKPD_API const char* ckpd_check(const ckpd_place* place); /* can this library run there? */
 CKPD_API const char* ckpd_scan_plan(ckpd_scan* scan);
 CKPD_API const char* ckpd_scan_run(const ckpd_scan* scan);
+CKPD_API const char* ckpd_conv_plan(ckpd_conv* conv);
+CKPD_API const char* ckpd_conv_run(const ckpd_conv* conv);
 
 #ifdef __cplusplus
 }

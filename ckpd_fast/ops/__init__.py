@@ -6,10 +6,12 @@ from ckpd_fast.ops._causal_conv1d import causal_conv1d
 from ckpd_fast.ops._covariance import accumulate_covariance
 from ckpd_fast.ops._selective_scan import selective_scan
 from ckpd_fast.ops._selective_scan_2d import selective_scan_2d
+from ckpd_fast.ops._svd import batched_svd
 
 __all__ = [
     "accumulate_covariance",
     "adapter_linear",
+    "batched_svd",
     "causal_conv1d",
     "last_choices",
     "reference_only",

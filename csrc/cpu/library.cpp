@@ -65,6 +65,20 @@ const char* ckpd_scan_run(const ckpd_scan* scan) {
     const ckpd_scan& s = *scan;
     const auto kernel = s.backward ? CKPD_KERNEL(s.place.isa, scan_backward) : CKPD_KERNEL(s.place.isa, scan_forward);
     const int64_t threads = scan_threads(s), floats = s.workspace_floats / threads;
-    parallel_for(scan_tasks(s), threads, [&](int64_t task, int thread) { kernel(s, task, s.workspace + thread * floats); });
+    parallel_for(scan_tasks(s), threads,
+                 [&](int64_t task, int thread) { kernel(s, task, s.workspace + thread * floats); });
+    return nullptr;
+}
+
+const char* ckpd_conv_plan(ckpd_conv* conv) {
+    conv->parts = conv->batch;
+    return conv->dtype == CKPD_FLOAT32 ? nullptr : "the CPU convolution takes float32";
+}
+
+const char* ckpd_conv_run(const ckpd_conv* conv) {
+    const ckpd_conv& c = *conv;
+    const auto kernel = c.backward ? CKPD_KERNEL(c.place.isa, conv_backward) : CKPD_KERNEL(c.place.isa, conv_forward);
+    const int64_t tasks = c.batch * ceil_div(c.channels, kTileChannels);
+    parallel_for(tasks, lesser(c.place.threads, tasks), [&](int64_t task, int) { kernel(c, task); });
     return nullptr;
 }

@@ -2,7 +2,7 @@
 //
 // A first sweep records the state at the start of each chunk. The chunks are then taken last to first: each replays
 // its states into the L1 cache and runs the adjoint g_t = dy_t C_t + decay_(t+1) g_(t+1) back through them.
-#include "tile.h"
+#include "scan_tile.h"
 
 namespace {
 
@@ -10,7 +10,7 @@ using Block = Vec[kChunkSteps][kStateBlock];
 
 class TileGradients {
 public:
-    TileGradients(Tile& tile, Row* workspace, int64_t batch_part, int64_t channel_part)
+    TileGradients(ScanTile& tile, Row* workspace, int64_t batch_part, int64_t channel_part)
         : tile(tile), s(tile.scan), states(s.padded_states), batch_part(batch_part), channel_part(channel_part),
           rates(workspace), adjoint(rates + states), dA(adjoint + states), checkpoints(dA + states) {}
 
@@ -33,7 +33,7 @@ public:
     }
 
 private:
-    Tile& tile;
+    ScanTile& tile;
     const ckpd_scan& s;
     const int64_t states, batch_part, channel_part;
     Row *const rates, *const adjoint, *const dA, *const checkpoints;
@@ -81,7 +81,7 @@ private:
         tile.read(s.y, dz);
         tile.each([&](int v, int t) {
             const Vec gate = sigmoid(z[v][t]);
-            dz[v][t] *= dy[v][t] * gate * (1.f + z[v][t] * (1.f - gate));
+            dz[v][t] *= dy[v][t] * silu_slope(z[v][t], gate);
             dy[v][t] *= z[v][t] * gate;
         });
         tile.write(s.dz, dz);
@@ -142,7 +142,7 @@ void CKPD_ISA::scan_backward(const ckpd_scan& s, int64_t task, float* workspace)
     for (int64_t batch = batch_part; batch < s.batch; batch += s.batch_parts)
         for (int64_t index = channel_part; index * kTileChannels < s.channels; index += s.channel_parts)
             for (int order = 0; order < groups_per_task(s); ++order) {
-                Tile tile(s, batch, first_group + order, index);
+                ScanTile tile(s, batch, first_group + order, index);
                 TileGradients(tile, reinterpret_cast<Row*>(workspace), batch_part, channel_part).run();
             }
 }

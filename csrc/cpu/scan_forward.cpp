@@ -1,9 +1,9 @@
 // The forward scan on CPUs. Compiled once for each instruction set, in namespace CKPD_ISA.
-#include "tile.h"
+#include "scan_tile.h"
 
 namespace {
 
-void scan_tile(Tile& tile, Row* workspace) {
+void scan_tile(ScanTile& tile, Row* workspace) {
     const ckpd_scan& s = tile.scan;
     Row *rates = workspace, *state = rates + s.padded_states;
     tile.read_rates(rates);
@@ -41,7 +41,7 @@ void CKPD_ISA::scan_forward(const ckpd_scan& s, int64_t task, float* workspace) 
     [[maybe_unused]] const FlushSubnormals flush;
     const int64_t tiles = ceil_div(s.channels, kTileChannels), sequence = task / tiles;
     for (int order = 0; order < groups_per_task(s); ++order) {
-        Tile tile(s, sequence / independent_groups(s), sequence % independent_groups(s) + order, task % tiles);
+        ScanTile tile(s, sequence / independent_groups(s), sequence % independent_groups(s) + order, task % tiles);
         scan_tile(tile, reinterpret_cast<Row*>(workspace));
     }
 }

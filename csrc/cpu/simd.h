@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "../indexing.h"
+#include "../common.h"
 
 #ifdef __SSE__
 #include <immintrin.h>
@@ -44,10 +44,6 @@ inline void store(float* to, Vec v, int64_t count = kLanes, int64_t stride = 1) 
         return;
     }
     for (int i = 0; i < lesser(count, kLanes); ++i) to[i * stride] = v[i];
-}
-
-inline void add_to(float* to, Vec v, int64_t count = kLanes, int64_t stride = 1) {
-    store(to, load(to, count, stride) + v, count, stride);
 }
 
 template <int kFirst, int... kLane>
@@ -111,11 +107,9 @@ inline Vec sigmoid(Vec x) {
     return (x > 0.f ? splat(1.f) : e) / (1.f + e);
 }
 
-// max(x, 0) + log(1 + e) with e = exp(-|x|), through log(1 + e) = 2 atanh(e / (2 + e)).
 inline Vec softplus(Vec x) {
-    const Vec e = exp_minus_abs(x), s = e / (2.f + e), q = s * s;
-    const Vec tail = 2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)));
-    return (x > 0.f ? x : Vec{}) + s * (2.f + q * (2.f / 3 + q * (2.f / 5 + q * tail)));
+    const Vec e = exp_minus_abs(x);
+    return (x > 0.f ? x : Vec{}) + log1p_series(e / (2.f + e));
 }
 
 // Decays underflow all the time, and x86 takes about a hundred cycles for each subnormal result.

@@ -1,4 +1,4 @@
-// Index arithmetic that the CPU and CUDA scans share.
+// Arithmetic that the CPU and CUDA kernels share.
 #pragma once
 
 #include "ckpd.h"
@@ -17,6 +17,19 @@ constexpr float kLn2 = 0.693147180559945309f;
 
 CKPD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 CKPD_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// log(1 + e) for e in [0, 1], given s = e / (2 + e): the series of 2 atanh(s), to a relative 2e-8.
+template <typename Real>
+CKPD_INLINE Real log1p_series(Real s) {
+    const Real q = s * s, tail = 2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)));
+    return s * (2.f + q * (2.f / 3 + q * (2.f / 5 + q * tail)));
+}
+
+// The derivative of x sigmoid(x).
+template <typename Real>
+CKPD_INLINE Real silu_slope(Real x, Real sigmoid) {
+    return sigmoid * (1.f + x * (1.f - sigmoid));
+}
 
 // The token that `group` visits at `step`. A grid's orders: rows, columns, rows reversed, columns reversed.
 CKPD_INLINE int token_at(const ckpd_scan& s, int group, int step) {

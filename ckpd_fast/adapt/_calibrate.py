@@ -1,0 +1,146 @@
+"""The replay pass: one streaming forward pass that gathers each linear layer's input statistics."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpd_fast.adapt import _distributed
+from ckpd_fast.adapt._batch import Batch
+from ckpd_fast.adapt._checks import METHODS, check_choice
+from ckpd_fast.adapt._fingerprint import fingerprint
+from ckpd_fast.adapt._inject import refuse_injected
+from ckpd_fast.adapt._layers import Layer, find_layers, find_obstacles, match, refuse_named
+from ckpd_fast.adapt._observer import Observer
+from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt._sums import Key, Sums
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    layers: Sequence[str] | None = None,
+    *,
+    scaling: str = "paper",
+    method: str = "ckpd",
+    batch_dim: int = 0,
+    distributed: bool = False,
+) -> Statistics:
+    """Replay `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
+
+    The model, its modes and the global random state are left as they were. Sums are float32 under any autocast.
+
+    Args:
+        batches: Tensors, `(input, label)` pairs or keyword dicts, moved to the model's device one at a time. Rows
+            that a dict's `attention_mask` marks as padding are left out.
+        layers: Glob patterns over module names. By default, every linear layer.
+        scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
+        method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|.
+        batch_dim: The input dimension that counts images: 1 for sequence-first inputs.
+        distributed: Add up the statistics of all ranks. Each passes its own shard of `batches`, which may be empty.
+    """
+    check_choice("scaling", scaling, ("paper", "max"))
+    check_choice("method", method, METHODS)
+    if batch_dim not in (0, 1):
+        raise ValueError(f"batch_dim: expected 0 or 1, got {batch_dim!r}")
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list")
+    found = find_layers(model)
+    refuse_injected(model)
+    names, named = (list(found), []) if layers is None else match("layers", layers, found)
+    skipped = find_obstacles(model, {name: found[name] for name in names})
+    refuse_named("layers", named, skipped)
+    watched = {name: found[name] for name in names if name not in skipped}
+    if not watched:
+        raise ValueError(f"model: it has no linear layer that can be adapted{f': {skipped}' if skipped else ''}")
+
+    with torch.inference_mode(False), torch.no_grad():
+        sums = Sums(per_image_max=scaling == "max", magnitudes=method == "asvd")
+        with _distributed.failing_together() if distributed else nullcontext():
+            images = _replay(model, batches, watched, sums, batch_dim)
+        totals = sums.totals
+        if distributed:
+            totals, images = _distributed.reduce_sums(totals, images, watched)
+        if images == 0:
+            raise ValueError("batches: there are no images to replay")
+        _check_finite(totals)
+        fields = _means(totals, images)
+
+    reached = [name for name in watched if name in fields["covariance"] or name in fields["cross"]]
+    skipped |= {name: "the replay never multiplied by its weight" for name in watched if name not in reached}
+    refuse_named("layers", named, skipped)
+    if not reached:
+        raise ValueError(f"model: the replay reached no layer that can be adapted: {skipped}")
+    return Statistics(
+        layers=reached,
+        images=images,
+        scaling=scaling,
+        covariance=fields["covariance"],
+        cross=fields["cross"],
+        mean_square={name: total / watched[name].weight.shape[1] for name, total in fields["mean_square"].items()},
+        magnitude=fields["magnitude"],
+        fingerprints={name: fingerprint(watched[name].weight) for name in fields["cross"]},
+        named=named,
+        skipped=skipped,
+    )
+
+
+def _replay(model: nn.Module, batches: Iterable[Any], layers: Mapping[str, Layer], sums: Sums, batch_dim: int) -> int:
+    device = next(model.parameters()).device
+    attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
+    sequence_first = batch_dim == 1 or any(not attention.batch_first for attention in attentions)
+    observer = Observer(layers, sums)
+    images = 0
+    with _undisturbed(model):
+        for item in batches:
+            sums.batch = batch = Batch.parse(item, device, batch_dim, sequence_first)
+            if batch.images:
+                with observer:
+                    model(*batch.args, **batch.kwargs)
+                sums.flush()
+                images += batch.images
+    return images
+
+
+@contextmanager
+def _undisturbed(model: nn.Module) -> Iterator[None]:
+    """Run in eval mode and eagerly, then restore each module's mode and the random state, which a DataLoader uses."""
+    modes = [(module, module.training) for module in model.modules()]
+    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(sorted(gpus), device_type="cuda"))
+        # Nothing can be compiled unless the compiler is loaded, and loading it takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
+
+
+def _check_finite(totals: Mapping[Key, Tensor]) -> None:
+    """The one wait for the device. A sum of squares on the diagonal shows any bad value in its column."""
+    parts = [total.diagonal() if field == "covariance" else total for (field, _), total in totals.items()]
+    if not parts:
+        return
+    finite = torch.stack([torch.stack(part.aminmax()).to(parts[0].device) for part in parts]).isfinite().all(1)
+    for (_, names), good in zip(totals, finite.tolist(), strict=True):
+        if not good:
+            raise ValueError(f"batches: NaN, infinite or overflowing values first reach layer {names[0]!r}")
+
+
+def _means(totals: Mapping[Key, Tensor], images: int) -> dict[str, dict[str, Tensor]]:
+    """Sums divided by the image count, by field and layer. Layers that always read the same input share a tensor."""
+    fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for (field, names), total in totals.items():
+        total /= images
+        for name in names:
+            fields[field][name] = fields[field][name] + total if name in fields[field] else total
+    return fields

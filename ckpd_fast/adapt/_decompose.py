@@ -1,0 +1,148 @@
+"""From statistics to a plan: every candidate's spectrum, the choice of layers, and factors for the chosen."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ckpd_fast import linalg
+from ckpd_fast.adapt import _distributed, _factors, _select
+from ckpd_fast.adapt._checks import METHODS, check_choice, check_count, check_type, listing
+from ckpd_fast.adapt._fingerprint import fingerprint, matches
+from ckpd_fast.adapt._inject import refuse_injected
+from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
+from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.ops._svd import pick_solver
+
+T = TypeVar("T")
+
+
+def decompose(
+    model: nn.Module,
+    stats: Statistics,
+    rank: int = 128,
+    top_k: int | None = 6,
+    *,
+    method: str = "ckpd",
+    select: str | Sequence[str] = "asr",
+    adaptive_rank: bool = False,
+    damping: float = 0.01,
+    seed: int = 0,
+    distributed: bool = False,
+    memory_budget: int = linalg.DEFAULT_MEMORY_BUDGET,
+) -> Plan:
+    """Score every candidate layer, choose `top_k` of them, and split off their least important components.
+
+    With Ĉ = C + damping · mean(diag C) · I and W Ĉ = U Σ Vᵀ, the `rank` smallest components give B = U_r √Σ_r and
+    A = √Σ_r (Vᵀ Ĉ⁻¹)_r. The work runs on each layer's device. The model is not changed.
+
+    Args:
+        top_k: How many layers to adapt; None adapts every candidate. Not used when `select` is a list.
+        method: Where the factors come from: `"ckpd"` (W Ĉ), `"svd"` (W), `"asvd"` (W scaled by the root of the mean
+            |X|) or `"lora"` (B = 0, A random). Scores always come from W Ĉ, so all methods adapt the same layers.
+        select: `"asr"` or `"energy"` for the lowest scores, `"uniform"` for even spacing, or a list of glob patterns.
+        adaptive_rank: Share the parameters of the chosen adapters among them so that their scores are level.
+        seed: For LoRA's A.
+        distributed: Divide the layers among the ranks. All pass the same statistics and get the same plan.
+        memory_budget: Bytes of scratch memory for one batch of layers. A layer that needs more runs alone.
+    """
+    check_type("stats", stats, Statistics)
+    check_choice("method", method, METHODS)
+    if method == "asvd" and not stats.magnitude:
+        raise ValueError('stats: method="asvd" needs statistics from calibrate(..., method="asvd")')
+    if not 0 <= damping < math.inf:
+        raise ValueError(f"damping: expected a finite number of at least 0, got {damping}")
+    if not memory_budget >= 1:
+        raise ValueError(f"memory_budget: expected a positive number of bytes, got {memory_budget}")
+    layers, skipped = _candidates(model, stats, rank)
+    eligible, count = _eligible(model, layers, skipped, select, top_k)
+    weights = {name: layer.weight for name, layer in layers.items()}
+    _check_weights(weights, stats)
+    solver = pick_solver("auto", next(iter(weights.values())).device)
+
+    def over(names: Sequence[str], method: str, solve: Callable[[list[str], list[Tensor]], list[T]]) -> list[T]:
+        def work(share: list[str]) -> list[T]:
+            def solve_batch(indices: list[int]) -> list[T]:
+                batch = [share[index] for index in indices]
+                return solve(batch, [_factors.weighted(method, name, weights[name], stats, damping) for name in batch])
+
+            return linalg.map_batches(solve_batch, [weights[name] for name in share], int(memory_budget))
+
+        return _distributed.divide(work, names, layers) if distributed else work(list(names))
+
+    spectra = over(list(layers), "ckpd", lambda _, matrices: solver.singular_values(matrices))
+    curves = {name: _select.score_curve(s, select == "energy") for name, s in zip(layers, spectra, strict=True)}
+    scores = {name: float(curve[rank - 1]) for name, curve in curves.items()}
+    selected = sorted(eligible, key=scores.__getitem__)[:count]
+    ranks = dict.fromkeys(selected, rank)
+    if adaptive_rank:
+        widths = {name: sum(weights[name].shape) for name in selected}
+        ranks = _select.spread_ranks({name: curves[name] for name in selected}, widths, rank)
+
+    def factorise(names: list[str], matrices: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        triplets = solver.smallest_triplets(matrices, [ranks[name] for name in names])
+        pairs = [_factors.split(weights[name], u, s) for name, (u, s, _) in zip(names, triplets, strict=True)]
+        return [(b.cpu(), a.cpu()) for b, a in pairs] if distributed else pairs
+
+    if method == "lora":
+        generator = torch.Generator().manual_seed(seed)
+        pairs = [_factors.lora(weights[name], ranks[name], generator) for name in selected]
+    else:
+        pairs = over(selected, method, factorise)
+    return Plan(
+        scores=scores,
+        selected=selected,
+        factors={
+            name: (b.to(weights[name].device), a.to(weights[name].device))
+            for name, (b, a) in zip(selected, pairs, strict=True)
+        },
+        skipped=skipped,
+        spectra=dict(zip(layers, spectra, strict=True)),
+        fingerprints={name: fingerprint(weights[name]) for name in selected},
+    )
+
+
+def _candidates(model: nn.Module, stats: Statistics, rank: int) -> tuple[dict[str, Layer], dict[str, str]]:
+    """The calibrated layers that are large enough for `rank`, and why each other layer is left out."""
+    layers = look_up("stats", model, stats.layers)
+    refuse_injected(model)
+    sides = {name: min(layer.weight.shape) for name, layer in layers.items()}
+    check_count("rank", rank, max(sides.values()), f"the largest short side among {listing(layers, 4)}")
+    small = {name: f"rank {rank} is above its short side, {side}" for name, side in sides.items() if side < rank}
+    refuse_named("rank", stats.named, small)
+    return {name: layer for name, layer in layers.items() if name not in small}, stats.skipped | small
+
+
+def _eligible(
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    skipped: Mapping[str, str],
+    select: str | Sequence[str],
+    top_k: int | None,
+) -> tuple[list[str], int]:
+    """The layers that `select` allows, and how many of them to take."""
+    if isinstance(select, str):
+        check_choice("select", select, _select.RULES)
+        count = len(layers) if top_k is None else top_k
+        check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}")
+        return _select.evenly_spaced(list(layers), count) if select == "uniform" else list(layers), count
+    known = {name: layer for name, layer in find_layers(model).items() if name in layers or name in skipped}
+    names, named = match("select", select, known)
+    usable = [name for name in names if name in layers]
+    refuse_named("select", named if usable else names, skipped)
+    return usable, len(usable)
+
+
+def _check_weights(weights: Mapping[str, Tensor], stats: Statistics) -> None:
+    for name, weight in weights.items():
+        if not fingerprint(weight).isfinite().all():
+            raise ValueError(f"model: the weight of layer {name!r} has NaN or infinite values")
+        if name in stats.cross:
+            fits = stats.cross[name].shape == weight.shape and matches(weight, stats.fingerprints[name], 1e-4)
+        else:
+            fits = len(stats.covariance[name]) == weight.shape[1]
+        if not fits:
+            raise ValueError(f"stats: they were taken with another weight in layer {name!r}; calibrate again")

@@ -1,0 +1,19 @@
+"""Tell whether statistics or a plan belong to a weight, without storing the weight."""
+
+import torch
+from torch import Tensor
+
+
+def fingerprint(weight: Tensor) -> Tensor:
+    """W p for a fixed vector p: (d_out,) float32. Unlike a hash, it survives a change of device or precision."""
+    probe = torch.arange(1, weight.shape[1] + 1, dtype=torch.float64, device=weight.device).square().sin()
+    with torch.autocast(weight.device.type, enabled=False):
+        return weight.float() @ probe.float()
+
+
+def matches(weight: Tensor, stored: Tensor, tolerance: float) -> bool:
+    """Whether `weight` is within a relative `tolerance` of the weight that gave `stored`."""
+    current = fingerprint(weight)
+    if current.shape != stored.shape:
+        return False
+    return bool((current - stored.to(current.device)).norm() <= tolerance * current.norm())

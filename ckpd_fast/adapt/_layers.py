@@ -1,0 +1,147 @@
+"""Find a model's linear layers, and match patterns against their names."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from ckpd_fast.adapt._checks import check_type, listing
+
+# nn.MultiheadAttention and open_clip's attention hold these projections as bare parameters.
+_BARE_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_conv1d(kind: type) -> bool:
+    """Whether this is transformers' `Conv1D`, a linear layer stored as (d_in, d_out). Avoids importing transformers."""
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One weight matrix: the parameter `attribute` of the module `owner`, which the model calls `owner_name`."""
+
+    owner_name: str
+    owner: nn.Module
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        if self.attribute == "weight":
+            return self.owner_name
+        return f"{self.owner_name}.{self.attribute.removesuffix('_weight')}".removeprefix(".")
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """What a pattern may match: a bare weight also answers to its parameter's name and to its module's."""
+        return (self.name,) if self.attribute == "weight" else (self.name, f"{self.name}_weight", self.owner_name)
+
+    @property
+    def transposed(self) -> bool:
+        return any(map(is_conv1d, type(self.owner).__mro__))
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        parameter = self.owner._parameters[self.attribute]
+        assert parameter is not None
+        return parameter
+
+    @property
+    def bias(self) -> nn.Parameter | None:
+        return self.owner._parameters.get("bias" if self.attribute == "weight" else "in_proj_bias")
+
+    @property
+    def weight(self) -> Tensor:
+        """W as (d_out, d_in): a detached view of the parameter."""
+        weight = self.parameter.detach()
+        return weight.T if self.transposed else weight
+
+
+def find_layers(model: nn.Module) -> dict[str, Layer]:
+    """Every linear layer by name, in the order of `named_modules`."""
+    check_type("model", model, nn.Module)
+    return {layer.name: layer for name, module in model.named_modules() for layer in _own_layers(name, module)}
+
+
+def _own_layers(name: str, module: nn.Module) -> Iterator[Layer]:
+    plain = Layer(name, module, "weight")
+    if isinstance(module, nn.Linear) or plain.transposed:
+        yield plain
+    yield from (Layer(name, module, bare) for bare in _BARE_WEIGHTS if module._parameters.get(bare) is not None)
+
+
+def find_obstacles(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, str]:
+    """Why a layer cannot take an adapter, for each of `layers` that cannot."""
+    tenants = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for attribute, tensor in chain(module._parameters.items(), module._buffers.items()):
+            if tensor is not None and _is_dense(tensor):
+                tenants[tensor.untyped_storage().data_ptr()].append((prefix, attribute, tensor))
+    obstacles = {}
+    for name, layer in layers.items():
+        weight = layer.owner._parameters.get(layer.attribute)
+        if weight is None:
+            obstacles[name] = "its weight is computed (a parametrization, weight norm or pruning), not stored"
+        elif not _is_dense(weight) or weight.dtype not in _DTYPES or weight.ndim != 2:
+            obstacles[name] = "its weight is not a dense floating-point matrix (quantized, sharded, lazy or meta)"
+        else:
+            for prefix, attribute, other in tenants[weight.untyped_storage().data_ptr()]:
+                if (prefix, attribute) != (layer.owner_name, layer.attribute) and _overlap(weight, other):
+                    obstacles[name] = f"it shares its weight with {f'{prefix}.{attribute}'.removeprefix('.')!r}"
+    return obstacles
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and not tensor.is_meta and tensor.numel() > 0
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two views of one storage meet. Slices of a flat parameter buffer do not."""
+
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return first.data_ptr() < end(second) and second.data_ptr() < end(first)
+
+
+def match(argument: str, patterns: Sequence[str], layers: Mapping[str, Layer]) -> tuple[list[str], list[str]]:
+    """The names that any glob pattern matches, and those among them that a pattern spells out in full."""
+    if isinstance(patterns, str) or not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
+        raise TypeError(f"{argument}: expected a list of glob patterns, got {patterns!r}")
+    if not patterns:
+        raise ValueError(f"{argument}: the list is empty; the candidates are {listing(layers)}")
+    matched = set()
+    for pattern in patterns:
+        hits = {
+            name
+            for name, layer in layers.items()
+            if any(alias == pattern or fnmatchcase(alias, pattern) for alias in layer.aliases)
+        }
+        if not hits:
+            raise ValueError(f"{argument}: {pattern!r} matches no layer; the candidates are {listing(layers)}")
+        matched |= hits
+    names = [name for name in layers if name in matched]
+    return names, [name for name in names if set(patterns) & set(layers[name].aliases)]
+
+
+def refuse_named(argument: str, named: Sequence[str], skipped: Mapping[str, str]) -> None:
+    """A layer that a wildcard reached may be skipped; one that was asked for by name may not."""
+    for name in named:
+        if name in skipped:
+            raise ValueError(f"{argument}: layer {name!r} cannot be adapted: {skipped[name]}")
+
+
+def look_up(argument: str, model: nn.Module, names: Sequence[str]) -> dict[str, Layer]:
+    """The layers that statistics or a plan refer to, each of which must exist and be adaptable."""
+    layers = find_layers(model)
+    if missing := [name for name in names if name not in layers]:
+        raise ValueError(f"{argument}: the model has no layer {listing(missing)}; its layers are {listing(layers)}")
+    layers = {name: layers[name] for name in names}
+    refuse_named(argument, names, find_obstacles(model, layers))
+    return layers

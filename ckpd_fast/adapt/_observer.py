@@ -1,0 +1,97 @@
+"""Watch a forward pass for products with the weights of chosen layers.
+
+Module hooks would miss every weight that its module does not apply itself: `nn.MultiheadAttention`'s projections, and
+any parent that reads `child.weight`. A torch function mode sees them all, and leaves nothing on the model.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ckpd_fast.adapt._layers import Layer
+from ckpd_fast.adapt._sums import Sums, takes_cross
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+
+
+def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    return input, weight, bias
+
+
+class Observer(TorchFunctionMode):
+    def __init__(self, layers: Mapping[str, Layer], sums: Sums) -> None:
+        super().__init__()
+        self._weights = {name: layer.weight for name, layer in layers.items()}
+        self._names = {weight.data_ptr(): name for name, weight in self._weights.items()}
+        self._sums = sums
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            return self._linear(*_linear_operands(*args, **kwargs))
+        if func is F.multi_head_attention_forward:
+            return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
+        if not kwargs and (func in _MATMULS or func is torch.addmm):
+            *bias, x, matrix = args
+            if matrix.ndim == 2 and self._name_of(matrix.T) is not None:
+                return self._linear(x, matrix.T, *bias)
+        return func(*args, **kwargs)
+
+    def _name_of(self, weight: Tensor | None) -> str | None:
+        """The layer whose W this is, whole or as a range of its rows."""
+        if weight is None or type(weight) not in (Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
+            return None
+        name = self._names.get(weight.data_ptr())
+        if name is None and weight._base is not None:
+            name = self._names.get(weight._base.data_ptr())
+        if name is None:
+            return None
+        whole = self._weights[name]
+        return name if weight.stride() == whole.stride() and weight.shape[1:] == whole.shape[1:] else None
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, sequence_first: bool = False) -> Tensor:
+        name = self._name_of(weight)
+        if name is None or x.numel() == 0:
+            return F.linear(x, weight, bias)
+        whole = self._weights[name]
+        if not takes_cross(whole):
+            y = F.linear(x, weight, bias)
+            self._sums.add_input(name, x, y.dtype, sequence_first)
+            return y
+        # The bias goes on afterwards: subtracting it from the output would cancel the digits of a small product.
+        y = F.linear(x, weight)
+        self._sums.add_product(name, x, y if weight.shape == whole.shape else F.linear(x, whole), sequence_first)
+        return y if bias is None else y.add_(bias)
+
+    def _attention(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Attention is opaque to a mode, so it runs with an identity for its output projection, which follows here."""
+        weight, bias = arguments["out_proj_weight"], arguments["out_proj_bias"]
+        projected = self._name_of(weight) is not None
+        if projected:
+            identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
+            arguments |= {"out_proj_weight": identity, "out_proj_bias": None}
+        y, attention = F.multi_head_attention_forward(**arguments)
+        inputs = [arguments[role] for role in ("query", "key", "value")]
+        if arguments.get("use_separate_proj_weight"):
+            for x, role in zip(inputs, "qkv", strict=True):
+                self._record(x, arguments[f"{role}_proj_weight"], y.dtype)
+        else:
+            for x in {id(x): x for x in inputs}.values():
+                self._record(x, arguments["in_proj_weight"], y.dtype)
+        return self._linear(y, weight, bias, sequence_first=True) if projected else y, attention
+
+    def _record(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> None:
+        if (name := self._name_of(weight)) is None:
+            return
+        if takes_cross(weight):
+            self._linear(x, weight, sequence_first=True)
+        else:
+            self._sums.add_input(name, x, dtype, sequence_first=True)

@@ -1,0 +1,58 @@
+"""Which layers get adapters, and the factors they start from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.adapt import _files
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """The result of `decompose`, and the input of `inject`. Everything is keyed by layer name."""
+
+    scores: dict[str, float]
+    """Each candidate's ASR, or its energy share with `select="energy"`. Lower is better."""
+    selected: list[str]
+    """The layers that get adapters, best first."""
+    factors: dict[str, tuple[Tensor, Tensor]]
+    """B (d_out, r) and A (r, d_in) of each selected layer: float32, or float64 for a float64 weight."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each remaining layer was no candidate."""
+    spectra: dict[str, Tensor] = field(default_factory=dict)
+    """Each candidate's singular values of W Ĉ: float64 on the CPU, descending."""
+    fingerprints: dict[str, Tensor] = field(default_factory=dict)
+    """A sketch of each selected layer's weight, by which `inject` knows a plan from another model."""
+
+    def __repr__(self) -> str:
+        ranks = {name: self.factors[name][0].shape[1] for name in self.selected}
+        return f"Plan(ranks={ranks}, {len(self.scores)} candidates, {len(self.skipped)} skipped)"
+
+    def save(self, path: _files.PathLike) -> None:
+        """Write one safetensors file, atomically."""
+        # Scores can be infinite, which JSON cannot hold.
+        tensors = {"scores": torch.tensor(list(self.scores.values()), dtype=torch.float64)}
+        tensors |= _files.prefixed("b", {name: b for name, (b, _) in self.factors.items()})
+        tensors |= _files.prefixed("a", {name: a for name, (_, a) in self.factors.items()})
+        tensors |= _files.prefixed("spectra", self.spectra) | _files.prefixed("fingerprints", self.fingerprints)
+        header = {"candidates": list(self.scores), "selected": self.selected, "skipped": self.skipped}
+        _files.write(path, "plan", header, tensors)
+
+    @classmethod
+    def load(cls, path: _files.PathLike) -> "Plan":
+        """Read a file from `save` onto the CPU. `inject` moves each factor to its layer's device."""
+
+        def build(header: Any, tensors: dict[str, Tensor]) -> "Plan":
+            spectra = _files.under("spectra", tensors)
+            return cls(
+                scores=dict(zip(header["candidates"], tensors["scores"].tolist(), strict=True)),
+                selected=header["selected"],
+                factors={name: (tensors[f"b/{name}"], tensors[f"a/{name}"]) for name in header["selected"]},
+                skipped=header["skipped"],
+                spectra={name: spectra[name] for name in header["candidates"] if name in spectra},
+                fingerprints=_files.under("fingerprints", tensors),
+            )
+
+        return _files.read(path, "plan", build)

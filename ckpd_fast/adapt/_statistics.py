@@ -1,0 +1,68 @@
+"""What a replay pass leaves behind."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ckpd_fast.adapt import _files
+
+_TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Statistics:
+    """Input statistics of a model's linear layers, from `calibrate`. Tensors are float32 and keyed by layer name.
+
+    With X the layer's input rows, C = XᵀX / images. A layer has either `covariance` or `cross`.
+    """
+
+    layers: list[str]
+    """The candidates for an adapter, in the model's order."""
+    images: int
+    scaling: str
+    covariance: dict[str, Tensor]
+    """C, (d_in, d_in). Layers that read the same input share one tensor."""
+    cross: dict[str, Tensor]
+    """W C, (d_out, d_in), for layers with d_in > 2 d_out. It holds only for the W it was taken with."""
+    mean_square: dict[str, Tensor]
+    """mean(diag C), 0-dim, for the layers in `cross`."""
+    magnitude: dict[str, Tensor]
+    """Σ |X| / images, (d_in,). Only with `method="asvd"`."""
+    fingerprints: dict[str, Tensor]
+    """A sketch of W, (d_out,), for the layers in `cross`."""
+    named: list[str]
+    """The layers that were asked for by their full name, which `decompose` may not skip."""
+    skipped: dict[str, str]
+    """Why each remaining layer is no candidate."""
+
+    def __repr__(self) -> str:
+        return f"Statistics({len(self.layers)} layers, {self.images} images, {self.nbytes / 1e6:.1f} MB)"
+
+    @property
+    def nbytes(self) -> int:
+        """Memory held, with shared tensors counted once."""
+        return sum({id(t): t.nbytes for field in _TENSOR_FIELDS for t in getattr(self, field).values()}.values())
+
+    def save(self, path: _files.PathLike) -> None:
+        """Write one safetensors file, atomically."""
+        tensors: dict[str, Tensor] = {}
+        keys: dict[int, str] = {}
+        index: dict[str, dict[str, str]] = {field: {} for field in _TENSOR_FIELDS}
+        for field, entries in index.items():
+            for name, tensor in getattr(self, field).items():
+                entries[name] = keys.setdefault(id(tensor), f"{field}/{name}")
+                tensors[entries[name]] = tensor
+        header = {field: getattr(self, field) for field in ("layers", "images", "scaling", "named", "skipped")}
+        _files.write(path, "statistics", header | index, tensors)
+
+    @classmethod
+    def load(cls, path: _files.PathLike) -> "Statistics":
+        """Read a file from `save` onto the CPU. `decompose` moves each tensor to its layer's device."""
+
+        def build(header: Any, tensors: dict[str, Tensor]) -> "Statistics":
+            for field in _TENSOR_FIELDS:
+                header[field] = {name: tensors[key] for name, key in header[field].items()}
+            return cls(**header)
+
+        return _files.read(path, "statistics", build)

@@ -1,0 +1,95 @@
+"""Running sums over the inputs of linear layers. Nothing here waits for the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.adapt._batch import Batch
+from ckpd_fast.ops._covariance import accumulate_covariance, accumulate_cross
+
+Key = tuple[str, tuple[str, ...]]
+"""A field of `Statistics`, and the layers that the sum counts towards."""
+
+
+def takes_cross(weight: Tensor) -> bool:
+    """Whether YᵀX, (d_out, d_in), is less work than one triangle of XᵀX."""
+    return weight.shape[1] > 2 * weight.shape[0]
+
+
+@dataclass
+class _Pending:
+    """The sums of the latest input, held back until all layers that read it (q, k and v) are known."""
+
+    x: Tensor
+    version: int
+    terms: dict[str, Tensor]
+    readers: list[str]
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+class Sums:
+    def __init__(self, per_image_max: bool, magnitudes: bool) -> None:
+        self.totals: dict[Key, Tensor] = {}
+        """Float32 sums, in the order in which the model first reached their layers."""
+        self.batch: Batch
+        self._per_image_max = per_image_max
+        self._magnitudes = magnitudes
+        self._pending: _Pending | None = None
+
+    def add_input(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> None:
+        """Add XᵀX, with X (..., d_in) rounded to the `dtype` that the layer computes in."""
+        pending = self._pending
+        if pending and pending.x is x and pending.version == _version(x) and name not in pending.readers:
+            pending.readers.append(name)
+            return
+        self.flush()
+        rows, scale = self._rows(x, dtype, sequence_first)
+        covariance = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
+        accumulate_covariance(covariance, rows, scale=scale)
+        self._pending = _Pending(x, _version(x), {"covariance": covariance, **self._extras(rows, scale)}, [name])
+
+    def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
+        """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias."""
+        self.flush()
+        rows, scale = self._rows(x, y.dtype, sequence_first)
+        outputs = y.reshape(len(rows), -1) if rows.ndim == 2 else self.batch.by_image(y, sequence_first)
+        cross, squares = ("cross", (name,)), ("mean_square", (name,))
+        if cross not in self.totals:
+            self.totals[cross] = x.new_zeros(y.shape[-1], x.shape[-1], dtype=torch.float32)
+            self.totals[squares] = x.new_zeros((), dtype=torch.float32)
+        accumulate_cross(self.totals[cross], self.totals[squares], outputs.to(rows.dtype), rows, scale=scale)
+        self._add([name], self._extras(rows, scale))
+
+    def flush(self) -> None:
+        if self._pending:
+            self._add(self._pending.readers, self._pending.terms)
+            self._pending = None
+
+    def _add(self, readers: list[str], terms: dict[str, Tensor]) -> None:
+        for field, term in terms.items():
+            total = self.totals.setdefault((field, tuple(readers)), term)
+            if total is not term:
+                total += term
+
+    def _rows(self, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> tuple[Tensor, Tensor | None]:
+        """The rows to sum, with padding zeroed, and each image's scale."""
+        x = x.to(torch.float32 if dtype == torch.float64 else dtype)
+        if not self._per_image_max and "attention_mask" not in self.batch.kwargs:
+            return x.reshape(-1, x.shape[-1]), None
+        x = self.batch.by_image(x, sequence_first)
+        padding = self.batch.padding(x)
+        scale = None
+        if self._per_image_max:
+            peak = (x if padding is None else x.masked_fill(padding, -torch.inf)).amax(dim=(1, 2)).float().abs()
+            scale = torch.where(peak == 0, 1.0, peak.reciprocal())
+        return x if padding is None else x.masked_fill(padding, 0), scale
+
+    def _extras(self, rows: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
+        if not self._magnitudes:
+            return {}
+        sums = torch.linalg.vector_norm(rows, 1, dim=-2, dtype=torch.float32).reshape(-1, rows.shape[-1])
+        return {"magnitude": (sums if scale is None else sums * scale[:, None]).sum(0)}

@@ -1,0 +1,1 @@
+"""Images, data set layouts, session splits and augmentation. Internal."""

@@ -1,0 +1,59 @@
+"""A benchmark's sessions and the images they are scored on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from ckpd_fast.data.images import Sample
+from ckpd_fast.data.layouts import read_parts
+from ckpd_fast.data.splits import by_class, draw, drawn_sessions, listed_sessions
+
+
+class DataSettings(BaseModel, extra="forbid", frozen=True):
+    name: str = "custom"
+    root: str | None = None
+    splits: str | None = None
+    eval: Literal["val", "test"] = "test"
+    base_classes: Annotated[int, Field(ge=2)] = 60
+    way: PositiveInt = 5
+    shot: PositiveInt = 5
+    order_seed: int | None = None
+    max_sessions: PositiveInt | None = None
+    base_images: PositiveInt | None = None
+    eval_images: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    sessions: list[list[Sample]]
+    held_out: list[list[Sample]]
+    """For each session, the images that score its classes."""
+
+
+def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
+    """`seed` draws the novel shots when there are no lists. The base session and the scoring images never use it."""
+    s = settings
+    parts = read_parts(s.name, Path(s.root).expanduser() if s.root else None, s.eval)
+    listed = listed_sessions(parts.train, Path(s.splits).expanduser()) if s.splits else None
+    train, held_out = parts.train, parts.held_out
+    if held_out is None:
+        held_out = _validation(train, {sample.name for session in (listed or [])[1:] for sample in session})
+        reserved = {sample.name for sample in held_out}
+        train = [sample for sample in train if sample.name not in reserved]
+        listed = listed and [[sample for sample in session if sample.name not in reserved] for session in listed]
+    sessions = (listed or drawn_sessions(train, s.base_classes, s.way, s.shot, seed, s.order_seed))[: s.max_sessions]
+    sessions[0] = draw(sessions[0], s.base_images, "base")
+
+    scoring = by_class(draw(held_out, s.eval_images, "eval"))
+    classes = [list(by_class(session)) for session in sessions]
+    if missing := [label for labels in classes for label in labels if label not in scoring]:
+        raise ValueError(f"no {s.eval} image for the class {', '.join(map(repr, missing))}")
+    return Benchmark(sessions, [[sample for label in labels for sample in scoring[label]] for labels in classes])
+
+
+def _validation(train: list[Sample], shots: set[str]) -> list[Sample]:
+    """A fifth of each class's training images, 20 at most, and never a listed novel shot."""
+    groups = by_class(sample for sample in train if sample.name not in shots).values()
+    return [sample for group in groups for sample in draw(group, min(20, len(group) // 5), "val")]

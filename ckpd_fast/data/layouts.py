@@ -1,0 +1,143 @@
+"""The benchmark data sets, each in its usual layouts."""
+
+import csv
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpd_fast.data.folders import class_folders, normal
+from ckpd_fast.data.images import Sample
+from ckpd_fast.data.text import numbered_lines
+
+
+@dataclass(frozen=True)
+class Parts:
+    train: list[Sample]
+    held_out: list[Sample] | None
+    """The part that was asked for, `val` or `test`; None if the layout has no `val`."""
+
+
+def read_parts(name: str, root: Path | None, part: str) -> Parts:
+    """Read the data under `root` in whichever layout it has. Without any, `digits` and `cifar100` supply their own."""
+    if root is None and name == "digits":
+        return _with_test(*_digits(), part)
+    if name == "cifar100" and (root is None or not root.exists() or not any(root.iterdir())):
+        root = _download_cifar(root)
+    if root is None:
+        raise ValueError(f"the data set {name!r} needs --data DIR")
+    if not root.is_dir():
+        raise ValueError(f"--data {root} is not a folder")
+    for folder in (root, root / "cifar-100-python", root / "CUB_200_2011", root / "miniimagenet"):
+        if (folder / "train").is_dir():
+            if part == "test" or (folder / part).is_dir():
+                return Parts(class_folders(folder / "train"), class_folders(folder / part))
+            return Parts(class_folders(folder / "train"), None)
+        for marker, read in (("meta", _cifar), ("images.txt", _cub), ("split/train.csv", _flat)):
+            if (folder / marker).is_file():
+                return _with_test(*read(folder), part)
+    raise ValueError(
+        f"{root} is in no known layout. Expected train/ and {part}/ class folders, cifar-100-python/, "
+        "CUB_200_2011/ with images.txt, or images/ with split/train.csv and split/test.csv"
+    )
+
+
+def _with_test(train: list[Sample], test: list[Sample], part: str) -> Parts:
+    return Parts(train, test if part == "test" else None)
+
+
+def _digits() -> tuple[list[Sample], list[Sample]]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pairs = enumerate(zip(digits.images / 16, digits.target, strict=True))
+    samples = [Sample(image, str(label), str(row)) for row, (image, label) in pairs]
+    return samples[:1200], samples[1200:]
+
+
+def _download_cifar(root: Path | None) -> Path:
+    import torch.hub
+    from torchvision.datasets import CIFAR100
+
+    root = root or Path(torch.hub.get_dir()) / "datasets"
+    try:
+        CIFAR100(root, download=True)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"CIFAR-100 could not be downloaded to {root} ({error}); pass a copy with --data") from error
+    return root
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """CIFAR-100 is distributed as pickles. This reads their arrays and lists, and runs nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):
+            return super().find_class(module, name)
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+
+
+def _cifar(folder: Path) -> tuple[list[Sample], list[Sample]]:
+    def load(name: str, *keys: str) -> list[Any]:
+        try:
+            with (folder / name).open("rb") as file:
+                content = _ArrayUnpickler(file, encoding="latin1").load()
+            return [content[key] for key in keys]
+        except (pickle.UnpicklingError, EOFError, KeyError) as error:
+            raise ValueError(f"{folder / name} is not a whole CIFAR-100 file: {error}") from error
+
+    def samples(name: str) -> list[Sample]:
+        data, labels = load(name, "data", "fine_labels")
+        images = np.asarray(data).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        return [Sample(images[row], classes[label], str(row)) for row, label in enumerate(labels)]
+
+    (classes,) = load("meta", "fine_label_names")
+    return samples("train"), samples("test")
+
+
+def _cub(folder: Path) -> tuple[list[Sample], list[Sample]]:
+    def table(name: str) -> dict[str, str]:
+        rows = [(number, line.split(maxsplit=1)) for number, line in numbered_lines(folder / name)]
+        if short := [number for number, cells in rows if len(cells) != 2]:
+            raise ValueError(f"{folder / name}, line {short[0]}: expected an image number and a value")
+        return {cells[0]: cells[1] for _, cells in rows}
+
+    is_train = table("train_test_split.txt")
+    parts: dict[str, list[Sample]] = {"1": [], "0": []}
+    for number, relative in table("images.txt").items():
+        if is_train.get(number) not in parts:
+            raise ValueError(f"{folder / 'train_test_split.txt'} gives no 0 or 1 for image {number}")
+        path = folder / "images" / relative.replace("\\", "/")
+        parts[is_train[number]].append(Sample(path, normal(path.parent.name), str(path)))
+    return parts["1"], parts["0"]
+
+
+def _flat(folder: Path) -> tuple[list[Sample], list[Sample]]:
+    return _listed(folder / "split/train.csv", folder / "images"), _listed(folder / "split/test.csv", folder / "images")
+
+
+def _listed(table: Path, images: Path) -> list[Sample]:
+    """The rows under a `filename,label` header. Spreadsheets also save it with semicolons or tabs."""
+    samples = []
+    header: list[str] = []
+    for number, line in numbered_lines(table):
+        if not header:
+            delimiter = max(",;\t", key=line.count)
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        if not header:
+            names = [cell.lower() for cell in cells]
+            header = names if {"filename", "label"} <= set(names) else []
+        elif any(cells):
+            row = dict(zip(header, cells, strict=False))
+            if not row.get("filename") or not row.get("label"):
+                raise ValueError(f"{table}, line {number}: expected a filename and a label, found {line!r}")
+            path = images / row["filename"].replace("\\", "/")
+            if not path.is_file():
+                raise ValueError(f"{table}, line {number}: there is no image {path}")
+            samples.append(Sample(path, normal(row["label"]), str(path)))
+    if not header:
+        raise ValueError(f"{table} has no header with the columns filename and label")
+    return samples

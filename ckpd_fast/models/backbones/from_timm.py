@@ -1,0 +1,82 @@
+"""timm's `VisionTransformer` models."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors.torch import save_model
+from torch import Tensor
+
+from ckpd_fast.models.backbones.base import Backbone, BackboneSpec
+
+
+class TimmBackbone(Backbone):
+    def __init__(self, net: Any, spec: BackboneSpec) -> None:
+        super().__init__(net, spec, "blocks", net.patch_embed.patch_size[0], net.embed_dim)
+
+    @classmethod
+    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
+        import timm
+
+        arguments = {"num_classes": 0, **({"img_size": image_size} if image_size else {})}
+        try:
+            net = timm.create_model(source, pretrained=pretrained, **arguments)
+        except TypeError as error:
+            raise ValueError("it takes no image size, so it is not a vision transformer") from error
+        if not isinstance(net, timm.models.VisionTransformer):
+            raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer")
+        data = timm.data.resolve_model_data_config(net)
+        spec = BackboneSpec(
+            name=name,
+            pretrained=pretrained,
+            architecture={"model": net.pretrained_cfg["architecture"], "arguments": _stored_arguments(source) | arguments},
+            image_size=net.patch_embed.img_size[0],
+            mean=list(data["mean"]),
+            std=list(data["std"]),
+            interpolation=data["interpolation"],
+            crop_fraction=None if data["crop_mode"] == "squash" else data["crop_pct"],
+        )
+        return cls(net, spec)
+
+    @classmethod
+    def rebuild(cls, spec: BackboneSpec) -> Self:
+        import timm
+
+        return cls(timm.create_model(spec.architecture["model"], **spec.architecture["arguments"]), spec)
+
+    def export(self, folder: Path) -> None:
+        spec = self.spec
+        config = {
+            "architecture": spec.architecture["model"],
+            "num_classes": 0,
+            "model_args": spec.architecture["arguments"],
+            "pretrained_cfg": {
+                "input_size": [3, spec.image_size, spec.image_size],
+                "fixed_input_size": True,
+                "mean": spec.mean,
+                "std": spec.std,
+                "interpolation": spec.interpolation,
+                "crop_pct": spec.crop_fraction or 1.0,
+                "crop_mode": "center" if spec.crop_fraction else "squash",
+            },
+        }
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        save_model(self.net, str(folder / "model.safetensors"))
+
+    def _stem(self, pixels: Tensor) -> Tensor:
+        return self.net.norm_pre(self.net._pos_embed(self.net.patch_embed(pixels)))
+
+    def _final_norm(self, tokens: Tensor) -> Tensor:
+        return self.net.norm(tokens)
+
+    def _library_patches(self, pixels: Tensor) -> Tensor:
+        return self.net.forward_features(pixels)
+
+
+def _stored_arguments(source: str) -> dict[str, Any]:
+    """The constructor arguments that a model folder or hub repository adds to its named architecture."""
+    from timm.models import _hub, parse_model_name
+
+    place, name = parse_model_name(source)
+    readers = {"local-dir": _hub.load_model_config_from_path, "hf-hub": _hub.load_model_config_from_hf}
+    return dict(readers[place](name)[2] or {}) if place in readers else {}

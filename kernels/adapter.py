@@ -1,0 +1,89 @@
+"""The fused matmul x (W' + BA)ᵀ + bias.
+
+All operands are strided, so the backward pass runs the same kernels on the transposed layer: dx = dy (W' + BA).
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ckpd_fast.kernels.tiles import dot, load, span
+
+# Each program of the fused kernel repeats x Aᵀ and holds it in registers, which pays only while that is small.
+_FUSED_TOKENS = 64
+_FUSED_RANK = 256
+
+
+@triton.jit
+def merge_kernel(
+    out, frozen, b, a, d_out, d_in,
+    out_0, out_1, frozen_0, frozen_1, b_0, b_1, a_0, a_1,
+    RANK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One tile of W' + BA, summed in fp32 and rounded once."""
+    across = tl.cdiv(d_in, TILE)
+    outs, ins = span(tl.program_id(0) // across, TILE), span(tl.program_id(0) % across, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for step in range((RANK + STEP - 1) // STEP):
+        ranks = span(step, STEP)
+        total = dot(load(b, b_0, b_1, outs, ranks, d_out, RANK), load(a, a_0, a_1, ranks, ins, RANK, d_in), total)
+    total += load(frozen, frozen_0, frozen_1, outs, ins, d_out, d_in).to(tl.float32)
+    inside = (outs[:, None] < d_out) & (ins[None, :] < d_in)
+    tl.store(out + outs[:, None] * out_0 + ins[None, :] * out_1, total.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def fused_kernel(
+    y, x, frozen, b, a, bias, n_tokens, d_out, rank,
+    x_0, x_1, frozen_0, frozen_1, b_0, b_1, a_0, a_1, bias_0,
+    D_IN: tl.constexpr, RANKS: tl.constexpr, TOKENS: tl.constexpr, OUTS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One tile of y. A single pass over x gives x W'ᵀ and x Aᵀ; W' + BA is never formed."""
+    outs, tokens, ranks = span(tl.program_id(0), OUTS), span(tl.program_id(1), TOKENS), span(0, RANKS)
+    dtype = y.dtype.element_ty
+    total = tl.zeros((TOKENS, OUTS), tl.float32)
+    low = tl.zeros((TOKENS, RANKS), tl.float32)
+    for step in range((D_IN + STEP - 1) // STEP):
+        ins = span(step, STEP)
+        rows = load(x, x_0, x_1, tokens, ins, n_tokens, D_IN)
+        total = dot(rows, load(frozen, frozen_1, frozen_0, ins, outs, D_IN, d_out).to(dtype), total)
+        low = dot(rows, load(a, a_1, a_0, ins, ranks, D_IN, rank).to(dtype), low)
+    total = dot(low.to(dtype), load(b, b_1, b_0, ranks, outs, rank, d_out).to(dtype), total)
+    if bias is not None:
+        total += tl.load(bias + outs * bias_0, outs < d_out, other=0.0).to(tl.float32)[None, :]
+    inside = (tokens[:, None] < n_tokens) & (outs[None, :] < d_out)
+    tl.store(y + tokens[:, None] * d_out + outs[None, :], total.to(dtype), inside)
+
+
+def linear(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    """x (W' + BA)ᵀ + bias for x (tokens, d_in), in the dtype of x."""
+    if 0 < len(x) <= _FUSED_TOKENS and len(a) <= _FUSED_RANK:
+        return _fused(x, frozen, b, a, bias)
+    # What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU.
+    return F.linear(x, _merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def _merge(frozen: Tensor, b: Tensor, a: Tensor, dtype: torch.dtype) -> Tensor:
+    d_out, d_in = frozen.shape
+    out, tile = torch.empty_like(frozen, dtype=dtype), 64
+    merge_kernel[(triton.cdiv(d_out, tile) * triton.cdiv(d_in, tile),)](
+        out, frozen, b, a, d_out, d_in, *out.stride(), *frozen.stride(), *b.stride(), *a.stride(),
+        RANK=len(a), TILE=tile, STEP=32, num_warps=4, num_stages=2,
+    )  # fmt: skip
+    return out
+
+
+def _fused(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    (d_out, d_in), rank = frozen.shape, len(a)
+    y, tokens, outs = x.new_empty(len(x), d_out), 16, 32
+    ranks = max(16, triton.next_power_of_2(rank))
+    # A step's tile of A stays within 16 KB, so that three stages fit the shared memory of any Ampere GPU.
+    step = min(64, 16384 // (ranks * max(x.element_size(), a.element_size(), frozen.element_size())))
+    fused_kernel[triton.cdiv(d_out, outs), triton.cdiv(len(x), tokens)](
+        y, x, frozen, b, a, bias, len(x), d_out, rank,
+        *x.stride(), *frozen.stride(), *b.stride(), *a.stride(), 0 if bias is None else bias.stride(0),
+        D_IN=d_in, RANKS=ranks, TOKENS=tokens, OUTS=outs, STEP=step, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    return y
