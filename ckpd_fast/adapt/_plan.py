@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt import _files
+from ckpd_fast import _files
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpd_fast.adapt import _files
+from ckpd_fast import _files
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
 

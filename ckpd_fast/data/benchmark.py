@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
+from ckpd_fast._settings import Settings
 from ckpd_fast.data.images import Sample
 from ckpd_fast.data.layouts import read_parts
 from ckpd_fast.data.splits import by_class, draw, drawn_sessions, listed_sessions
 
 
-class DataSettings(BaseModel, extra="forbid", frozen=True):
+class DataSettings(Settings):
     name: str = "custom"
     root: str | None = None
     splits: str | None = None

@@ -91,3 +91,9 @@ class Preprocess:
         threads = 1 if any(callable(sample.source) for sample in samples) else torch.get_num_threads()
         with ThreadPoolExecutor(threads) as pool:
             return torch.stack(list(pool.map(self, samples)))
+
+
+def check_readable(samples: Sequence[Sample]) -> None:
+    """Name the first image that does not decode."""
+    for sample in samples:
+        Preprocess(1, "nearest", None)(sample)

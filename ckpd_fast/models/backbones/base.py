@@ -76,6 +76,10 @@ class Backbone(nn.Module, ABC):
         return list(self.net.get_submodule(self.blocks_path))
 
     @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @property
     def stages(self) -> int:
         return 1 + len(self.blocks)
 
@@ -124,7 +128,7 @@ class Backbone(nn.Module, ABC):
 
     def _probe(self) -> Tensor:
         size = self.image_size
-        return torch.linspace(0, 1, 3 * size * size, device=self.mean.device).view(1, 3, size, size)
+        return torch.linspace(0, 1, 3 * size * size, device=self.device).view(1, 3, size, size)
 
     @torch.no_grad()
     def check_stages(self) -> None:

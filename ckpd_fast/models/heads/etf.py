@@ -4,15 +4,16 @@ from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from ckpd_fast._settings import Settings
 from ckpd_fast.models import losses
 from ckpd_fast.models.heads.base import Head, Targets
 from ckpd_fast.models.projector import Projector, ProjectorShape
 
 
-class EtfSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class EtfSettings(Settings):
     block: Literal["ss2d", "ssm"] = "ss2d"
     hidden: PositiveInt = 1536
     width: Annotated[int, Field(ge=2)] = 1024

@@ -1,18 +1,15 @@
 """The prototype head: cosines to class means, in a space whitened by the base classes' scatter."""
 
-from typing import Annotated
-
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, Field, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
+from ckpd_fast._settings import Settings, Share
 from ckpd_fast.models.heads.base import ClassStatistics, Head, Targets
 
-Share = Annotated[float, Field(ge=0, le=1)]
 
-
-class PrototypeSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class PrototypeSettings(Settings):
     shrinkage: PositiveFloat = 1.0
     debias: Share = 0.0
     temperature: PositiveFloat = 16.0

@@ -1,0 +1,101 @@
+"""The two stored forms, safetensors with a JSON header and plain JSON: versioned, and replaced atomically."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which takes the place of `path` once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        # safetensors makes files that only their owner can read; this one has the user's usual permissions.
+        draft.touch()
+        mode = draft.stat().st_mode
+        yield draft
+        draft.chmod(mode)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def drafts(folder: Path) -> list[Path]:
+    """What killed writers have left: our drafts, and those that safetensors makes of them."""
+    return [*folder.glob(".*.draft"), *folder.glob(".tmp??????")]
+
+
+@contextmanager
+def damage_named(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged or truncated ({type(error).__name__}: {error})") from error
+
+
+def _check_version(path: PathLike, version: object) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise ValueError(f"{path} has format version {version}; this release of ckpd_fast reads {FORMAT_VERSION}")
+
+
+def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), "header": json.dumps(header)}
+    with replacing(Path(path)) as draft:
+        save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, draft, metadata)
+
+
+def read(path: PathLike, kind: str, build: Callable[[Any, dict[str, Tensor]], T]) -> T:
+    """Check the file's kind and version, then return `build(header, tensors)` with the tensors on the CPU."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"no {kind} file at {path}")
+    with damage_named(path), safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("kind") != kind:
+            raise ValueError(f"{path} is not a {kind} file")
+        _check_version(path, metadata.get("format_version"))
+        tensors = {key: file.get_tensor(key).to(torch.device("cpu"), copy=True) for key in file.keys()}  # noqa: SIM118
+        return build(json.loads(metadata["header"]), tensors)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path, required: Iterable[str]) -> dict[str, Any]:
+    with damage_named(path):
+        content = json.loads(path.read_bytes())
+        _check_version(path, content["format_version"])
+        return content | {key: content[key] for key in required}
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `prefixed`."""
+    return {key.removeprefix(f"{prefix}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{prefix}/")}

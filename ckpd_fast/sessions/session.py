@@ -1,0 +1,144 @@
+"""One session under the strict protocol: it sees its own images and the memory, and nothing else."""
+
+import copy
+import hashlib
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpd_fast import adapt
+from ckpd_fast.sessions import memory, world
+from ckpd_fast.sessions.adaptation import layer_name, open_backbone
+from ckpd_fast.sessions.batches import Batches, derive_seed
+from ckpd_fast.sessions.checkpoint import Checkpoint
+from ckpd_fast.sessions.events import Reporter
+from ckpd_fast.sessions.feed import Feed
+from ckpd_fast.sessions.images import Images
+from ckpd_fast.sessions.settings import FIXED_BY_BASE, Schedule
+from ckpd_fast.sessions.state import State
+from ckpd_fast.sessions.step import Stepper, parameter_groups
+from ckpd_fast.sessions.trainer import count_steps, train
+
+# Prototypes that only start a base session's training need no more images than this from each class.
+_STARTING_IMAGES = 16
+
+
+def run_session(
+    state: State, images: Images, new_classes: list[str], reporter: Reporter, checkpoint: Path | None, resume: bool
+) -> State:
+    """The state after learning `images`. `state` itself is never changed, so a failure loses nothing."""
+    with torch.random.fork_rng(range(torch.cuda.device_count() * (state.device.type == "cuda"))), torch.enable_grad():
+        session = _Session(state, images, len(new_classes), reporter)
+        identity = _identity(state, images)
+        session.train(checkpoint and Checkpoint(checkpoint, identity, resume))
+        trained = adapt.merge(session.classifier.backbone)
+        session.remember()
+    record = {"id": identity, "images": len(images), "digest": images.digest, "new_classes": new_classes}
+    return replace(
+        state,
+        classifier=session.classifier.requires_grad_(False).eval(),
+        history=[*state.history, record | session.describe()],
+        carried=trained if state.config.adapt.method == "kpd" else None,
+    )
+
+
+def _identity(state: State, images: Images) -> str:
+    """A name for the session that is the same whenever the model before it, its settings and its images are."""
+    config = state.config
+    if state.history:
+        parts = [state.history[-1]["id"], config.model_dump(include={"seed", "session", "adapt"})]
+    else:
+        parts = [config.base_seed, config.model_dump(include=set(FIXED_BY_BASE))]
+    return hashlib.sha256(json.dumps([images.digest, *parts], sort_keys=True).encode()).hexdigest()[:16]
+
+
+class _Session:
+    def __init__(self, state: State, images: Images, new: int, reporter: Reporter) -> None:
+        config = self.config = state.config
+        self.images, self.reporter = images, reporter
+        self.old = len(state.classes)
+        self.schedule: Schedule = config.session if self.old else config.base
+        self.seed = derive_seed(config.seed if self.old else config.base_seed, len(state.history))
+        classifier = self.classifier = copy.deepcopy(state.classifier)
+
+        # Image numbers count through the session's own images, then the memory's.
+        self.labels = torch.cat([images.labels, torch.arange(self.old)])
+        pixels = torch.cat([images.pixels, classifier.memory.images.cpu()]) if self.old else images.pixels
+        self.steps = count_steps(self.schedule, len(pixels))
+        self.plan = None
+        if self.steps and self.schedule.backbone_lr:
+            if self.old:
+                self.plan = open_backbone(classifier, config, state.carried, self.seed, reporter)
+            else:
+                classifier.backbone.unfreeze(config.base.blocks)
+        torch.manual_seed(derive_seed(self.seed, "head"))
+        classifier.grow(new)
+        self.groups = parameter_groups(classifier, self.schedule) if self.steps else []
+        self.changes_backbone = any(parameter.requires_grad for parameter in classifier.backbone.parameters())
+        self.feed = Feed(classifier.backbone, pixels, self.schedule.augment, config.runtime, self.seed)
+
+    def train(self, checkpoint: Checkpoint | None) -> None:
+        if not self.groups:
+            return
+        config, schedule = self.config, self.schedule
+        self.feed.fill_cache(self.reporter)
+        if self.classifier.head.uses_means:
+            self._keep_means(memory.first_of_each_class(self.images.labels, _STARTING_IMAGES))
+        before = self._replayed() if self.old and self.changes_backbone and config.adapt.drift else None
+
+        is_base = torch.arange(self.old) < self.classifier.head.base_classes
+        pool = torch.repeat_interleave(torch.where(is_base, config.session.base_weight, config.session.novel_weight))
+        mean_rows = config.session.means if self.old else 0
+        train(
+            Stepper(self.classifier, self.groups, self.feed, schedule, config.runtime),
+            Batches(self.labels, schedule.batch, pool, mean_rows, schedule.augment, self.seed),
+            self.steps,
+            warmup=schedule.warmup,
+            seed=self.seed,
+            reporter=self.reporter,
+            checkpoint=checkpoint,
+            checkpoint_seconds=config.runtime.checkpoint_seconds,
+        )
+        if before is not None:
+            # An old class's mean is taken to have moved as its one stored image has.
+            self.classifier.memory.means[: self.old] += config.adapt.drift * (self._replayed() - before)
+
+    def remember(self) -> None:
+        self._keep_means(torch.arange(len(self.images)))
+        memory.keep_images(self.classifier, self.images, self.seed)
+
+    def describe(self) -> dict[str, Any]:
+        plan = self.plan or adapt.Plan({}, [], {})
+        return {
+            "steps": self.steps if self.groups else 0,
+            "changed_backbone": self.changes_backbone,
+            "layers": [layer_name(name) for name in plan.selected],
+            "ranks": [len(plan.factors[name][1]) for name in plan.selected],
+            "scores": {layer_name(name): score if math.isfinite(score) else None for name, score in plan.scores.items()},
+            "stages": dict(self.reporter.seconds),
+        }
+
+    def _keep_means(self, chosen: Tensor) -> None:
+        size = self.config.runtime.micro_batch
+        memory.keep_means(self.classifier, self._summarise, self.images.labels, chosen, size, self.reporter)
+
+    def _replayed(self) -> Tensor:
+        # In eval mode, or adapter dropout would show as drift.
+        dropping = [module for module in self.classifier.backbone.modules() if module.training]
+        self.classifier.backbone.eval()
+        with self.reporter.stage("remember"), torch.no_grad():
+            numbers = len(self.images) + torch.arange(self.old)
+            summaries = torch.cat([self._summarise(chunk) for chunk in numbers.split(self.config.runtime.micro_batch)])
+        for module in dropping:
+            module.train()
+        return summaries
+
+    def _summarise(self, numbers: Tensor) -> Tensor:
+        x = self.feed.fixed(numbers)
+        with world.autocast(self.config.runtime.precision, x.device):
+            return self.classifier.summarise(x, self.feed.start)
