@@ -66,13 +66,6 @@ class Peer:
             raise ValueError(f"target: {self.target!r} is not one of {', '.join(TARGETS)}")
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the device multiplies bf16 in hardware."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 @dataclass
 class _Contender:
     peer: Peer

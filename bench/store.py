@@ -10,20 +10,19 @@ from typing import Any
 
 import torch
 
+from ckpd_fast._files import write_json
+from ckpd_fast.sessions.environment import describe, processor
+
 RESULTS = Path(__file__).parent / "results"
-FORMAT_VERSION = 1
 
 
 class Store:
     """Rewrites a suite's file after every case, so that a run which is stopped keeps what it had."""
 
     def __init__(self, folder: Path, device: torch.device, quick: bool) -> None:
-        from ckpd_fast.sessions.environment import describe
-
         self._folder = folder
         self._suites: dict[str, dict[str, Any]] = {}
         self._header: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
             "device": device.type,
             "machine": _machine(device),
             "quick": quick,
@@ -38,13 +37,6 @@ class Store:
         content[kind].append(record)
         name = f"{slug(content['machine'])}-{suite}{'-quick' if content['quick'] else ''}.json"
         write_json(self._folder / name, content)
-
-
-def write_json(path: Path, content: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    partial.replace(path)
 
 
 def slug(text: str) -> str:
@@ -67,7 +59,4 @@ def commit() -> str | None:
 def _machine(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    name = re.sub(r"\((R|TM)\)| Processor", "", names[0]) if names else platform.machine()
-    return f"{name}, {torch.get_num_threads()} threads"
+    return f"{processor()}, {torch.get_num_threads()} threads"

@@ -76,6 +76,27 @@ typedef struct {
     float* dtaps;               /* (parts, 5, channels) */
 } ckpd_conv;
 
+typedef struct {
+    void* data;
+    int64_t columns, row, column; /* the last two are strides in elements */
+} ckpd_matrix;
+
+/* out += sum over rows of scale^2 y^T x, in float32. Only the CPU library has it: on a GPU, Triton does this. */
+typedef struct {
+    ckpd_place place;
+    int64_t rows;
+    int64_t dtype;      /* of x and y: float32 or bfloat16 */
+    ckpd_matrix y, x;   /* without y.data, y is x and one triangle is computed */
+    ckpd_matrix out;
+    const float* scale; /* NULL, or one for every rows_per_scale rows */
+    int64_t rows_per_scale;
+
+    int64_t paired, square_parts, workspace_floats; /* filled in by ckpd_product_plan */
+
+    float* squares; /* (square_parts), zero at the start: partial sums of scale^2 x^2 */
+    float* workspace;
+} ckpd_product;
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -86,6 +107,8 @@ CKPD_API const char* ckpd_scan_plan(ckpd_scan* scan);
 CKPD_API const char* ckpd_scan_run(const ckpd_scan* scan);
 CKPD_API const char* ckpd_conv_plan(ckpd_conv* conv);
 CKPD_API const char* ckpd_conv_run(const ckpd_conv* conv);
+CKPD_API const char* ckpd_product_plan(ckpd_product* product);
+CKPD_API const char* ckpd_product_run(const ckpd_product* product);
 
 #ifdef __cplusplus
 }

@@ -59,7 +59,7 @@ def fused_kernel(
 
 def linear(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     """x (W' + BA)ᵀ + bias for x (tokens, d_in), in the dtype of x."""
-    if 0 < len(x) <= _FUSED_TOKENS and len(a) <= _FUSED_RANK:
+    if len(x) <= _FUSED_TOKENS and len(a) <= _FUSED_RANK:
         return _fused(x, frozen, b, a, bias)
     # What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU.
     return F.linear(x, _merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.ops._gemm import linear
 
 
 def factor_dtype(weight: Tensor) -> torch.dtype:
@@ -23,7 +24,7 @@ def weighted(method: str, name: str, weight: Tensor, stats: Statistics, damping:
     dtype = _product_dtype(weight)
     damped = stats.covariance[name].to(weight.device, dtype, copy=True)
     damped.diagonal().add_(_ridge(damped.diagonal().mean(), damping))
-    return weight.to(dtype) @ damped
+    return linear(weight.to(dtype), damped.T)
 
 
 def _ridge(mean: Tensor, damping: float) -> Tensor:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt._sums import Sums, takes_cross
+from ckpd_fast.ops._gemm import linear
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
@@ -60,15 +61,15 @@ class Observer(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, sequence_first: bool = False) -> Tensor:
         name = self._name_of(weight)
         if name is None or x.numel() == 0:
-            return F.linear(x, weight, bias)
+            return linear(x, weight, bias)
         whole = self._weights[name]
         if not takes_cross(whole):
-            y = F.linear(x, weight, bias)
+            y = linear(x, weight, bias)
             self._sums.add_input(name, x, y.dtype, sequence_first)
             return y
         # The bias goes on afterwards: subtracting it from the output would cancel the digits of a small product.
-        y = F.linear(x, weight)
-        self._sums.add_product(name, x, y if weight.shape == whole.shape else F.linear(x, whole), sequence_first)
+        y = linear(x, weight)
+        self._sums.add_product(name, x, y if weight.shape == whole.shape else linear(x, whole), sequence_first)
         return y if bias is None else y.add_(bias)
 
     def _attention(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:

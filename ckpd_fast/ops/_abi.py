@@ -29,3 +29,27 @@ class Scan(Structure):
         + _fields(View, "u delta z y out dout du ddelta dz")
         + _fields(c_void_p, "A B C D bias state dA dB dC dD dbias workspace")
     )
+
+
+class Conv(Structure):
+    _fields_ = (
+        _fields(Place, "place")
+        + _fields(c_int64, "batch length channels dtype silu backward parts")
+        + _fields(View, "x out dout dx")
+        + _fields(c_void_p, "taps dtaps")
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "columns row column")
+
+
+class Product(Structure):
+    _fields_ = (
+        _fields(Place, "place")
+        + _fields(c_int64, "rows dtype")
+        + _fields(Matrix, "y x out")
+        + _fields(c_void_p, "scale")
+        + _fields(c_int64, "rows_per_scale paired square_parts workspace_floats")
+        + _fields(c_void_p, "squares workspace")
+    )

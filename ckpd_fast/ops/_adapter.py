@@ -6,10 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ckpd_fast.ops._backends import REFERENCE, choose
-from ckpd_fast.ops._operands import HALF, check_operand, check_rows, check_shape, relative_error
+from ckpd_fast.ops._backends import choose
+from ckpd_fast.ops._checks import check_rows, check_shape, check_tensors
+from ckpd_fast.ops._gemm import linear
+from ckpd_fast.ops._probe import fixed_inputs, largest_error
+from ckpd_fast.ops._triton import TRITON, with_triton
 
-BACKENDS = ("merged", REFERENCE)
+MERGED = "merged"
+BACKENDS: tuple[str, ...] = (TRITON, MERGED)
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def adapter_linear(
@@ -20,27 +25,24 @@ def adapter_linear(
     `x` is (..., d_in), `frozen` is W' (d_out, d_in), `b` is (d_out, r), `a` is (r, d_in) and `bias` is (d_out,).
     The result is (..., d_out) in the dtype of `x`, or in autocast's. The other tensors have that dtype too, or
     are fp32 beside a half-precision `x`; each gradient has the dtype of its tensor.
+    Backends: `"triton"`, `"merged"` (PyTorch's matmuls in the cheapest order) and `"reference"`.
     """
-    check_operand("x", x)
+    weights = {"frozen": frozen, "b": b, "a": a}
+    check_tensors({"x": x, **weights}, {"bias": bias})
     check_rows("x", x)
-    device = x.device
-    autocast = x.dtype != torch.float64 and device.type != "meta" and torch.is_autocast_enabled(device.type)
+    check_shape("frozen", frozen, d_out=None, d_in=x.shape[-1])
+    check_shape("b", b, d_out=frozen.shape[0], rank=None)
+    check_shape("a", a, rank=b.shape[1], d_in=x.shape[-1])
+    check_shape("bias", bias, d_out=frozen.shape[0])
+    check_rows("b", b)
+    kind = x.device.type
+    autocast = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
     if autocast:
-        x = x.to(torch.get_autocast_dtype(device.type))
-    dtypes = (*HALF, torch.float32) if autocast else (x.dtype, torch.float32) if x.dtype in HALF else (x.dtype,)
-    weights = {"frozen": frozen, "b": b, "a": a} | ({} if bias is None else {"bias": bias})
-    for name, weight in weights.items():
-        check_operand(name, weight, device)
-        if weight.dtype not in dtypes:
+        x = x.to(torch.get_autocast_dtype(kind))
+    dtypes = (*_HALF, torch.float32) if autocast else (x.dtype, torch.float32) if x.dtype in _HALF else (x.dtype,)
+    for name, weight in (weights | {"bias": bias}).items():
+        if weight is not None and weight.dtype not in dtypes:
             raise TypeError(f"{name}: is {weight.dtype}, but x is {x.dtype}")
-        if name != "bias" and weight.ndim != 2:
-            raise ValueError(f"{name}: expected a matrix, got shape {tuple(weight.shape)}")
-    d_out, d_in = frozen.shape
-    check_shape("x", x, *x.shape[:-1], d_in)
-    check_shape("b", b, d_out, b.shape[1])
-    check_shape("a", a, b.shape[1], d_in)
-    if bias is not None:
-        check_shape("bias", bias, d_out)
     return _adapter(x, frozen, b, a, bias, backend)
 
 
@@ -56,21 +58,28 @@ def _many(tokens: int, d_out: int, d_in: int) -> bool:
     return tokens * (d_out + d_in) > d_out * d_in
 
 
-def _product(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+def _merged(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     dtype = rows.dtype
     bias = None if bias is None else bias.to(dtype)
     if _many(len(rows), *frozen.shape):
         wide = torch.promote_types(dtype, torch.float32)
-        return F.linear(rows, torch.addmm(frozen.to(wide), b.to(wide), a.to(wide)).to(dtype), bias)
-    return F.linear(rows, frozen.to(dtype), bias).addmm_(rows @ a.to(dtype).T, b.to(dtype).T)
+        # In the layout of W', so that the backward pass, which gets it transposed, reads it in order too.
+        change = linear(b.to(wide), a.to(wide).T) if frozen.stride(1) == 1 else linear(a.to(wide).T, b.to(wide)).T
+        return linear(rows, change.add_(frozen).to(dtype), bias)
+    return linear(rows, frozen.to(dtype), bias).add_(linear(linear(rows, a.to(dtype)), b.to(dtype)))
 
 
 @torch.library.custom_op("ckpd_fast::adapter_linear", mutates_args=())
 def _adapter(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    backend = choose("adapter_linear", backend, x.device, {"merged": lambda: None})
+    backend = choose("adapter_linear", backend, x.device, with_triton({MERGED: lambda: None}, x))
     rows = x.reshape(-1, x.shape[-1])
-    with torch.autocast(x.device.type, enabled=False):
-        y = (_product if backend == "merged" else reference)(rows, frozen, b, a, bias)
+    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+        if backend == TRITON and len(rows):
+            from ckpd_fast.kernels import adapter
+
+            y = adapter.linear(rows, frozen, b, a, bias)
+        else:
+            y = (_merged if backend == MERGED else reference)(rows, frozen, b, a, bias)
     # Not a view: autograd refuses in-place activations on a view made inside an op.
     return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(frozen)))
 
@@ -83,6 +92,11 @@ def _(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, back
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.backend = inputs[5]
+
+
+def _rows_product(y: Tensor, x: Tensor) -> Tensor:
+    """yᵀx. oneDNN copies a transposed first operand, so the narrower one goes there."""
+    return linear(y.T, x.T) if y.shape[1] <= x.shape[1] else linear(x.T, y.T).T
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,11 +112,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         b, a = b.to(x.dtype), a.to(x.dtype)
         through_rank = 2 * rank * (d_out + d_in) <= d_out * d_in or not _many(rows.shape[0], d_out, d_in)
         if needs_frozen or (needs_b and needs_a and not through_rank):
-            d_frozen = grad.T @ rows
+            d_frozen = _rows_product(grad, rows)
         if needs_b:
-            db = grad.T @ (rows @ a.T) if d_frozen is None else d_frozen @ a.T
+            db = _rows_product(grad, linear(rows, a)) if d_frozen is None else linear(d_frozen, a)
         if needs_a:
-            da = (grad @ b).T @ rows if d_frozen is None else b.T @ d_frozen
+            da = _rows_product(linear(grad, b.T), rows) if d_frozen is None else _rows_product(b, d_frozen)
         d_bias = grad.sum(0) if rest and rest[0] else None
     return dx, d_frozen if needs_frozen else None, db, da, d_bias, None
 
@@ -112,16 +126,6 @@ _adapter.register_autograd(_backward, setup_context=_save)
 
 def probe(device: torch.device, backend: str) -> float:
     """The largest relative error of the output and gradients against float64, on small fixed inputs."""
-    generator = torch.Generator().manual_seed(0)
-    errors = []
-    for tokens in (5, 150):
-        shapes = (tokens, 80), (144, 80), (144, 8), (8, 80), (144,), (tokens, 144)
-        *inputs, grad = (torch.randn(shape, generator=generator) for shape in shapes)
-        ours = [t.to(device).requires_grad_() for t in inputs]
-        exact = [t.detach().double().requires_grad_() for t in inputs]
-        with torch.enable_grad():
-            y, y_exact = adapter_linear(*ours, backend=backend), reference(*exact)
-        errors.append(relative_error(y, y_exact))
-        grads = torch.autograd.grad(y, ours, grad.to(device)), torch.autograd.grad(y_exact, exact, grad.double())
-        errors += map(relative_error, *grads)
-    return max(errors)
+    shapes = (144, 80), (144, 8), (8, 80), (144,)
+    # Few tokens and many take different routes.
+    return max(largest_error(adapter_linear, fixed_inputs((n, 80), *shapes), device, backend) for n in (5, 150))

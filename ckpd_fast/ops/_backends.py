@@ -12,6 +12,14 @@ Refusal = Callable[[], str | None]
 """Says why a backend cannot take the call at hand, or returns None when it can."""
 
 
+class Unavailable(ValueError):
+    """A backend was forced that cannot take the call."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Choice:
     """The backend that an op ran on, and the reason it was picked."""
@@ -35,7 +43,7 @@ def choose(op: str, requested: str, device: torch.device, candidates: Mapping[st
         choice = _fastest(op, device, candidates)
     elif requested == REFERENCE or requested in candidates:
         if requested != REFERENCE and (refusal := candidates[requested]()):
-            raise ValueError(f"backend: {op} cannot run on {requested!r} here: {refusal}")
+            raise Unavailable(f"backend: {op} cannot run on {requested!r} here: {refusal}", refusal)
         choice = Choice(requested, "requested")
     else:
         names = ", ".join(repr(name) for name in ("auto", *candidates, REFERENCE))

@@ -16,6 +16,7 @@ import ckpd_fast
 from ckpd_fast.ops import _abi
 
 NATIVE = "native"
+MAX_AXIS = 2**30  # the kernels count steps, channels and states in 32 bits; offsets have 64
 _COMPILERS = {"cpu": "C++ compiler", "cuda": "nvcc"}
 
 
@@ -101,6 +102,8 @@ def refusal(*tensors: torch.Tensor) -> str | None:
     """Why native code cannot take these tensors, which share a device; None if it can."""
     if any(tensor.dtype not in _abi.DTYPES for tensor in tensors):
         return "it takes float32, float16 and bfloat16 only"
+    if any(size > MAX_AXIS for tensor in tensors for size in tensor.shape):
+        return f"it takes at most {MAX_AXIS} elements along each axis"
     opened = _open(tensors[0].device)
     return opened if isinstance(opened, str) else None
 

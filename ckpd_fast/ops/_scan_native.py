@@ -6,15 +6,12 @@ from torch import Tensor
 from ckpd_fast.ops import _abi, _native
 from ckpd_fast.ops._scan_inputs import ScanInputs
 
-_MAX_AXIS = 2**30  # the kernels count steps, channels and states in 32 bits; offsets have 64
 
 
 def refusal(x: ScanInputs) -> str | None:
     per_token = (*x.delta.shape[:3], 1, x.A.shape[2])
     if x.B.shape != per_token or x.C.shape != per_token:
         return "it takes a B and C that vary with the token, not fixed ones"
-    if max(*x.delta.shape, *x.A.shape) > _MAX_AXIS:
-        return f"it takes at most {_MAX_AXIS} elements along each axis"
     return _native.refusal(*x.tensors())
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ckpd_fast.ops._backends import Refusal
 
+TRITON = "triton"
+
 
 def with_triton(others: Mapping[str, Refusal], *tensors: Tensor) -> dict[str, Refusal]:
     """An op's candidates. On a CPU Triton comes last: its interpreter is for checking values, and runs on request."""
-    triton = {"triton": lambda: _refusal(*tensors)}
+    triton = {TRITON: lambda: _refusal(*tensors)}
     return {**triton, **others} if tensors[0].is_cuda else {**others, **triton}
 
 
@@ -22,9 +24,9 @@ def _refusal(*tensors: Tensor) -> str | None:
     device = tensors[0].device
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not interpreted:
-        return "needs a CUDA device"
+        return "it needs CUDA tensors"
     if torch.float64 in dtypes:
-        return "has no float64 kernels"
+        return "it has no float64 kernels"
     if interpreted and torch.bfloat16 in dtypes:
         return "Triton's interpreter gets bfloat16 wrong"
     return _unusable(None if interpreted else device)
@@ -33,7 +35,7 @@ def _refusal(*tensors: Tensor) -> str | None:
 @cache
 def _unusable(gpu: torch.device | None) -> str | None:
     if gpu is not None and (torch.version.hip or torch.cuda.get_device_capability(gpu) < (8, 0)):
-        return "needs an NVIDIA GPU of compute capability 8.0 or newer"
+        return "it needs an NVIDIA GPU of compute capability 8.0 or newer"
     try:
         import triton
 

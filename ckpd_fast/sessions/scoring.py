@@ -1,13 +1,15 @@
 """Predictions and accuracy."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops._gemm import FastLinears
 from ckpd_fast.sessions import world
 from ckpd_fast.sessions.images import as_input
 from ckpd_fast.sessions.state import State
@@ -35,15 +37,20 @@ class Evaluation:
     """For each true class, how many of its images got each label."""
 
 
-@torch.no_grad()
+@contextmanager
+def _inference(state: State) -> Iterator[None]:
+    routing = FastLinears() if state.device.type == "cpu" else nullcontext()
+    with torch.no_grad(), world.autocast(state.config.runtime.eval_precision, state.device), routing:
+        yield
+
+
 def summarise(state: State, pixels: Tensor) -> Tensor:
-    with world.autocast(state.config.runtime.eval_precision, state.device):
+    with _inference(state):
         return state.classifier.summarise(as_input(pixels, state.device))
 
 
-@torch.no_grad()
 def score(state: State, summaries: Tensor) -> Tensor:
-    with world.autocast(state.config.runtime.eval_precision, state.device):
+    with _inference(state):
         return state.classifier.head(summaries)
 
 

@@ -19,7 +19,7 @@ void parallel_for(int64_t tasks, [[maybe_unused]] int64_t threads, Body body) {
 #ifdef _OPENMP
     // One thread stays out of the OpenMP runtime, which can hang in a forked child.
     if (threads > 1) {
-#pragma omp parallel for num_threads(threads) schedule(guided)
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
         for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
         return;
     }
@@ -80,5 +80,30 @@ const char* ckpd_conv_run(const ckpd_conv* conv) {
     const auto kernel = c.backward ? CKPD_KERNEL(c.place.isa, conv_backward) : CKPD_KERNEL(c.place.isa, conv_forward);
     const int64_t tasks = c.batch * ceil_div(c.channels, kTileChannels);
     parallel_for(tasks, lesser(c.place.threads, tasks), [&](int64_t task, int) { kernel(c, task); });
+    return nullptr;
+}
+
+const char* ckpd_product_plan(ckpd_product* product) {
+    ckpd_product& p = *product;
+    if (p.dtype != CKPD_FLOAT32 && p.dtype != CKPD_BFLOAT16) return "the CPU product takes float32 or bfloat16";
+    p.paired = 0;
+#ifdef CKPD_X86
+    // Scaled rows are no longer bf16.
+    p.paired = p.dtype == CKPD_BFLOAT16 && !p.scale && p.place.isa == CKPD_AVX512 && __builtin_cpu_supports("avx512bf16");
+#endif
+    p.square_parts = kPanelLines / kPackLines;
+    p.workspace_floats = ProductLayout(p).floats;
+    return nullptr;
+}
+
+const char* ckpd_product_run(const ckpd_product* product) {
+    const ckpd_product& p = *product;
+    const ProductLayout layout(p);
+    const auto pack = CKPD_KERNEL(p.place.isa, product_pack), multiply = CKPD_KERNEL(p.place.isa, product_multiply);
+    for (int64_t first = 0; first < p.rows; first += layout.chunk_rows) {
+        const int64_t packs = ceil_div(layout.lines(first), kPackLines), tiles = layout.x_panels * layout.y_panels;
+        parallel_for(packs, p.place.threads, [&](int64_t task, int) { pack(p, first, task); });
+        parallel_for(tiles, p.place.threads, [&](int64_t task, int) { multiply(p, first, task); });
+    }
     return nullptr;
 }

@@ -1,4 +1,4 @@
-"""Compares a backend of a scan or of the causal convolution with the reference in float64."""
+"""Compares a backend of an op with the reference in float64."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,13 +14,18 @@ def fixed_inputs(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
 
 
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    """max |actual − exact| / max |exact|; infinite if `actual` is not finite."""
+    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    return ((actual - exact).abs().max() / exact.abs().max().clamp_min(1e-300)).nan_to_num(torch.inf, torch.inf).item()
+
+
 def largest_error(op: Callable[..., Tensor], inputs: Sequence[Tensor], device: torch.device, backend: str) -> float:
-    """The largest error of the output and the gradients, each relative to its largest value; inf if any is NaN."""
+    """The largest error of the output and the gradients, each relative to its largest value."""
     # The reference goes first, so that `last_choices` is left describing the backend under test.
     exact = _results(op, [tensor.double() for tensor in inputs], REFERENCE)
     found = _results(op, [tensor.to(device) for tensor in inputs], backend)
-    errors = [(ours.cpu() - theirs).abs().max() / theirs.abs().max() for ours, theirs in zip(found, exact, strict=True)]
-    return torch.stack(errors).nan_to_num(torch.inf, torch.inf).max().item()
+    return max(map(relative_error, found, exact))
 
 
 def _results(op: Callable[..., Tensor], inputs: list[Tensor], backend: str) -> list[Tensor]:

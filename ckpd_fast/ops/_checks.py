@@ -1,4 +1,4 @@
-"""Argument checks for the scans and the causal convolution."""
+"""Argument checks that the ops share."""
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ def check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None
             raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
         if tensor.dtype not in _DTYPES:
             raise TypeError(f"{name}: expected float32, float16, bfloat16 or float64, got {tensor.dtype}")
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name}: expected a dense tensor, not a sparse or nested one")
         if tensor.device != given[first].device:
             raise ValueError(f"{name}: is on {tensor.device}, but {first} is on {given[first].device}")
 
@@ -30,6 +30,11 @@ def check_shape(name: str, tensor: Tensor | None, **axes: int | None) -> None:
     ):
         wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
         raise ValueError(f"{name}: expected shape ({wanted}), got {tuple(tensor.shape)}")
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    if tensor.ndim == 0 or tensor.shape[-1] == 0:
+        raise ValueError(f"{name}: expected shape (..., channels) with at least one channel, got {tuple(tensor.shape)}")
 
 
 def check_states(A: Tensor) -> int:

@@ -1,0 +1,49 @@
+"""A plain fp32 linear layer on the faster of the two matmul libraries in PyTorch's CPU builds."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Below this many multiplications, oneDNN's set-up costs more than it saves.
+_SMALLEST = 1 << 23
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """PyTorch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
+    info = Path("/proc/cpuinfo")
+    amd = info.exists() and "AuthenticAMD" in info.read_text()
+    return amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. oneDNN takes the call where it is faster and no gradient is being recorded."""
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if (
+        all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
+        and not any(t.layout != torch.strided or t.is_nested or (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
+        and not torch.is_autocast_enabled("cpu")
+        and input.ndim >= weight.ndim == 2
+        and input.shape[-1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and input.numel() * len(weight) >= _SMALLEST
+        and _onednn_is_faster()
+    ):
+        dense = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(input, dense, bias if bias is None else bias.contiguous(), "none", [], "")
+    return F.linear(input, weight, bias)
+
+
+class FastLinears(TorchFunctionMode):
+    """Sends every `F.linear` of a model through `linear`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (linear if func is F.linear else func)(*args, **(kwargs or {}))
