@@ -1,7 +1,5 @@
 """Benchmark results on disk: one JSON file for each machine and suite."""
 
-import json
-import platform
 import re
 import subprocess
 from datetime import UTC, datetime

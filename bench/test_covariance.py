@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from bench.harness import Peer
-from ckpd_fast.sessions.world import has_fast_bf16
 from ckpd_fast import ops
 from ckpd_fast.ops._probe import relative_error
+from ckpd_fast.sessions.world import has_fast_bf16
 
 TOKENS = 197
 

@@ -24,7 +24,9 @@ def draw(samples: list[Sample], count: int | None, seed: int | str) -> list[Samp
     if count is None:
         return samples
     groups = by_class(samples).items()
-    return [s for label, group in groups for s in random.Random(f"{seed} {label}").sample(group, min(count, len(group)))]
+    return [
+        s for label, group in groups for s in random.Random(f"{seed} {label}").sample(group, min(count, len(group)))
+    ]
 
 
 def drawn_sessions(

@@ -19,7 +19,9 @@ def _onednn_is_faster() -> bool:
     """PyTorch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
-    return amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return (
+        amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,7 +29,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tensors = [input, weight] if bias is None else [input, weight, bias]
     if (
         all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
-        and not any(t.layout != torch.strided or t.is_nested or (t.requires_grad and torch.is_grad_enabled()) for t in tensors)
+        and not any(
+            t.layout != torch.strided or t.is_nested or (t.requires_grad and torch.is_grad_enabled()) for t in tensors
+        )
         and not torch.is_autocast_enabled("cpu")
         and input.ndim >= weight.ndim == 2
         and input.shape[-1] == weight.shape[1]
@@ -36,7 +40,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and _onednn_is_faster()
     ):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(input, dense, bias if bias is None else bias.contiguous(), "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(
+            input, dense, bias if bias is None else bias.contiguous(), "none", [], ""
+        )
     return F.linear(input, weight, bias)
 
 

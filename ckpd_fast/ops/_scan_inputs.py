@@ -8,7 +8,7 @@ GRID_ORDERS = 4
 
 
 class ScanInputs(NamedTuple):
-    """Strided views of the caller's tensors. A grid's groups are its four orders, which share u: its group axis is 1."""
+    """Views of the caller's tensors. A grid's groups are its four orders, which share u: its group axis is 1."""
 
     u: Tensor  # (batch, length, groups, channels)
     delta: Tensor  # (batch, length, groups, channels)

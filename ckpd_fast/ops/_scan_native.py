@@ -7,7 +7,6 @@ from ckpd_fast.ops import _abi, _native
 from ckpd_fast.ops._scan_inputs import ScanInputs
 
 
-
 def refusal(x: ScanInputs) -> str | None:
     per_token = (*x.delta.shape[:3], 1, x.A.shape[2])
     if x.B.shape != per_token or x.C.shape != per_token:

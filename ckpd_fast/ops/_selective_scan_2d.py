@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ckpd_fast.ops._native import NATIVE
 from ckpd_fast.ops._checks import check_shape, check_states, check_tensors
+from ckpd_fast.ops._native import NATIVE
+from ckpd_fast.ops._probe import fixed_inputs, largest_error
 from ckpd_fast.ops._scan_inputs import GRID_ORDERS, ScanInputs
 from ckpd_fast.ops._scan_op import scan
-from ckpd_fast.ops._probe import fixed_inputs, largest_error
 
 BACKENDS: tuple[str, ...] = (NATIVE,)
 

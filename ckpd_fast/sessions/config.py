@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ckpd_fast._settings import flatten
 from ckpd_fast.data.text import read_text
 from ckpd_fast.sessions.settings import Config
 
@@ -38,20 +39,6 @@ def parse_value(text: str) -> Any:
     except tomllib.TOMLDecodeError:
         # A shell strips the quotes from ["a","b"].
         return [parse_value(item) for item in text[1:-1].split(",")] if text[:1] + text[-1:] == "[]" else text
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
-    flat = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
-
-
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The dotted keys under which two nested settings differ."""
-    first, second = flatten(first), flatten(second)
-    return [key for key in first | second if first.get(key) != second.get(key)]
 
 
 def checked(tree: Mapping[str, Any], origin: str) -> Config:

@@ -29,4 +29,7 @@ def _cost(module: nn.Module, x: Tensor) -> dict[str, int]:
     # The counter cannot see into fused attention. An input that needs a gradient keeps PyTorch off that path.
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         module(x.clone().requires_grad_())
-    return {"parameters": sum(parameter.numel() for parameter in module.parameters()), "flops": counter.get_total_flops()}
+    return {
+        "parameters": sum(parameter.numel() for parameter in module.parameters()),
+        "flops": counter.get_total_flops(),
+    }

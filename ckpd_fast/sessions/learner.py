@@ -11,13 +11,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ckpd_fast._files import PathLike
+from ckpd_fast._settings import differences
 from ckpd_fast.data.folders import labelled, unlabelled
 from ckpd_fast.data.images import Sample
 from ckpd_fast.data.splits import by_class
 from ckpd_fast.ops._selfcheck import guard
 from ckpd_fast.sessions import scoring, store, world
 from ckpd_fast.sessions.adaptation import check_adaptable
-from ckpd_fast.sessions.config import differences, load_config, override
+from ckpd_fast.sessions.config import load_config, override
 from ckpd_fast.sessions.events import Callback, Reporter
 from ckpd_fast.sessions.export import export
 from ckpd_fast.sessions.images import decode_all, preprocessing

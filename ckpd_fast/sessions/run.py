@@ -1,21 +1,17 @@
 """A whole benchmark: each session learned, saved and scored, in a folder from which it can be resumed."""
 
 import statistics
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
 from ckpd_fast import _files, ops
+from ckpd_fast._settings import differences
 from ckpd_fast.data.benchmark import Benchmark, load_benchmark
 from ckpd_fast.data.images import check_readable
 from ckpd_fast.ops._backends import forget_choices
 from ckpd_fast.ops._selfcheck import guard
 from ckpd_fast.sessions import store, world
-from ckpd_fast.sessions.config import differences
 from ckpd_fast.sessions.cost import inference_cost
 from ckpd_fast.sessions.environment import describe
 from ckpd_fast.sessions.events import Callback, Reporter
@@ -49,11 +45,12 @@ def run(
     benchmark = load_benchmark(config.data, config.seed)
     check_readable([sample for session in benchmark.sessions[1:] for sample in session])
     model = out / "model"
-    with _claimed(out):
+    with store.claimed(model):
         results = world.on_leader(lambda: _earlier_results(config, out, resume, overwrite))
         if results and results["complete"]:
             return results
-        source = model if results and world.on_leader(lambda: store.holds_model(model)) else base_run and base_run / "model"
+        resumed = results and world.on_leader(lambda: store.holds_model(model))
+        source = model if resumed else base_run and base_run / "model"
         state = _load(source, config) if source else initial_state(config)
         guard(state.device)
         forget_choices()
@@ -62,7 +59,9 @@ def run(
             world.on_leader(lambda: _clear(model))
             results = _header(config, state, benchmark)
         if base_run and not results["sessions"]:
-            results["sessions"] = world.on_leader(lambda: read_results(base_run)["sessions"])
+            lender = world.on_leader(lambda: read_results(base_run))
+            if all(lender["config"]["data"][key] == getattr(config.data, key) for key in ("eval", "eval_images")):
+                results["sessions"] = lender["sessions"]
 
         def write() -> None:
             world.on_leader(lambda: _files.write_json(out / RESULTS, results))
@@ -77,7 +76,9 @@ def run(
         for index in range(len(results["sessions"]), len(benchmark.sessions)):
             reporter = Reporter(callback, index, state.device)
             if index == len(learner._state.history):
-                learner.learn(benchmark.sessions[index], callback=forward, checkpoint=model / store.CHECKPOINT, resume=resume)
+                learner.learn(
+                    benchmark.sessions[index], callback=forward, checkpoint=model / store.CHECKPOINT, resume=resume
+                )
                 with reporter.stage("save"):
                     learner.save(model)
             world.on_leader(lambda: (model / store.CHECKPOINT).unlink(missing_ok=True))
@@ -92,24 +93,13 @@ def run(
         return results
 
 
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    def claim() -> None:
-        try:
-            stack.enter_context(store.lock(out / "model").acquire(timeout=0))
-        except Timeout:
-            raise FileExistsError(f"another process is writing to {out}") from None
-
-    with ExitStack() as stack:
-        world.on_leader(claim)
-        yield
-
-
 def _earlier_results(config: Config, out: Path, resume: bool, overwrite: bool) -> Results | None:
     if resume and (out / RESULTS).exists():
         results = read_results(out)
         changed = differences(results["config"], config.model_dump())
-        if changed := [key for key in changed if not key.startswith("runtime.") and key not in ("data.root", "data.splits")]:
+        if changed := [
+            key for key in changed if not key.startswith("runtime.") and key not in ("data.root", "data.splits")
+        ]:
             raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
         return results
     if overwrite:

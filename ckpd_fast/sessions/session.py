@@ -119,7 +119,9 @@ class _Session:
             "changed_backbone": self.changes_backbone,
             "layers": [layer_name(name) for name in plan.selected],
             "ranks": [len(plan.factors[name][1]) for name in plan.selected],
-            "scores": {layer_name(name): score if math.isfinite(score) else None for name, score in plan.scores.items()},
+            "scores": {
+                layer_name(name): score if math.isfinite(score) else None for name, score in plan.scores.items()
+            },
             "stages": dict(self.reporter.seconds),
         }
 

@@ -7,18 +7,21 @@ is stopped, the folder holds a whole model: the old one or the new.
 import dataclasses
 import hashlib
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from ckpd_fast import _files
 from ckpd_fast.adapt import Plan
 from ckpd_fast.models import rebuild_backbone
 from ckpd_fast.models.backbones import BackboneSpec
+from ckpd_fast.sessions import world
 from ckpd_fast.sessions.config import checked
 from ckpd_fast.sessions.state import State, assemble
 
@@ -38,6 +41,21 @@ def _lock(folder: Path) -> BaseFileLock:
     return FileLock(folder / ".lock")
 
 
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold the lock through a whole command, and refuse at once if another writer has it."""
+
+    def claim() -> None:
+        try:
+            stack.enter_context(lock(folder).acquire(timeout=0))
+        except Timeout:
+            raise FileExistsError(f"another process is writing to {folder}") from None
+
+    with ExitStack() as stack:
+        world.on_leader(claim)
+        yield
+
+
 def holds_model(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
@@ -45,7 +63,7 @@ def holds_model(folder: Path) -> bool:
 def save(state: State, folder: Path, overwrite: bool) -> None:
     with lock(folder):
         if holds_model(folder) and not overwrite:
-            theirs = [record["id"] for record in _manifest(folder)["sessions"]]
+            theirs = [record["id"] for record in read_manifest(folder)["sessions"]]
             if theirs != [record["id"] for record in state.history[: len(theirs)]]:
                 raise FileExistsError(
                     f"{folder} holds sessions that this model lacks, and saving would lose them; "
@@ -93,7 +111,7 @@ def load(folder: Path) -> State:
     return State(config, classifier.requires_grad_(False).eval(), manifest["sessions"], carried)
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     if not holds_model(folder):
         hint = "; its training was stopped, and --resume continues it" if (folder / CHECKPOINT).exists() else ""
         hint = f"; did you mean {folder / 'model'}?" if holds_model(folder / "model") else hint
@@ -102,7 +120,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    manifest = _manifest(folder)
+    manifest = read_manifest(folder)
     weights = folder / Path(manifest["weights"]).name
     try:
         if _sha256(weights) != manifest["sha256"]:
@@ -110,7 +128,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return manifest, _files.read(weights, "weights", lambda _, tensors: tensors)
     except FileNotFoundError:
         # A writer may have replaced the model since the manifest was read.
-        if _manifest(folder) != manifest:
+        if read_manifest(folder) != manifest:
             return _read(folder)
         raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
 

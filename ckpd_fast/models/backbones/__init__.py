@@ -7,7 +7,11 @@ from ckpd_fast.models.backbones.from_transformers import TransformersBackbone
 
 __all__ = ["Backbone", "BackboneSpec", "load_backbone", "rebuild_backbone"]
 
-_LIBRARIES: dict[str, type[Backbone]] = {"hf": TransformersBackbone, "timm": TimmBackbone, "open_clip": OpenClipBackbone}
+_LIBRARIES: dict[str, type[Backbone]] = {
+    "hf": TransformersBackbone,
+    "timm": TimmBackbone,
+    "open_clip": OpenClipBackbone,
+}
 
 
 def load_backbone(name: str, image_size: int | None = None, pretrained: bool = True) -> Backbone:

@@ -41,7 +41,9 @@ class OpenClipBackbone(Backbone):
         from open_clip.model import _build_vision_tower
 
         config = spec.architecture
-        return cls(_build_vision_tower(config["embed_dim"], config["vision_cfg"], config.get("quick_gelu", False)), spec)
+        return cls(
+            _build_vision_tower(config["embed_dim"], config["vision_cfg"], config.get("quick_gelu", False)), spec
+        )
 
     def export(self, folder: Path) -> None:
         # open_clip loads whole models only, and a model folder holds no text tower: take that from the source.

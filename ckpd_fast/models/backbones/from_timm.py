@@ -29,7 +29,10 @@ class TimmBackbone(Backbone):
         spec = BackboneSpec(
             name=name,
             pretrained=pretrained,
-            architecture={"model": net.pretrained_cfg["architecture"], "arguments": _stored_arguments(source) | arguments},
+            architecture={
+                "model": net.pretrained_cfg["architecture"],
+                "arguments": _stored_arguments(source) | arguments,
+            },
             image_size=net.patch_embed.img_size[0],
             mean=list(data["mean"]),
             std=list(data["std"]),

@@ -74,10 +74,14 @@ class EtfHead(Head):
         features, signals = self.projector(summaries)
         lengths = targets.rarity.sqrt() if self.settings.balance else 1.0
         each = losses.dot_regression(self._cosines(features).gather(1, targets.labels), lengths)
-        moments = losses.signal_moments(signals, targets.labels[:, 0] >= self.base_classes) if self.couples_rows else None
+        moments = (
+            losses.signal_moments(signals, targets.labels[:, 0] >= self.base_classes) if self.couples_rows else None
+        )
         return self.settings.dr_weight * (each * targets.shares).sum(1), moments
 
     def batch_loss(self, moments: Tensor) -> Tensor:
         s = self.settings
         base, novel = losses.suppression(moments)
-        return s.suppress_base * base - s.excite_novel * novel + s.separate * losses.separation(moments, s.width, s.states)
+        return (
+            s.suppress_base * base - s.excite_novel * novel + s.separate * losses.separation(moments, s.width, s.states)
+        )

@@ -1,0 +1,3 @@
+from ckpd_fast.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""`ckpd doctor` and `profile`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ckpd_fast import ops
+from ckpd_fast.cli import console, options
+from ckpd_fast.ops import _native, _selfcheck
+from ckpd_fast.report.formats import Table
+from ckpd_fast.sessions import profiling, world
+from ckpd_fast.sessions.adaptation import layer_name
+from ckpd_fast.sessions.environment import describe
+
+
+def doctor(device: options.Device = None) -> None:
+    """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong."""
+    place = world.pick_device(device or "auto")
+    facts = describe(place)
+    rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
+    rows += [[f"{kind} library", str(_native.locate(kind) or "not built")] for kind in ("cpu", "cuda")]
+    console.show(Table("Installation", ["Part", "Found"], rows), figures=False)
+
+    with warnings.catch_warnings(action="ignore"):  # the tables give the same reasons
+        checks = [(op, check) for op in _selfcheck.OPS for check in _selfcheck.check_all(op, place)]
+        choices = {op: _selfcheck.settle(op, place) for op in _selfcheck.OPS}
+    rows = [[op, choice.backend, choice.reason] for op, choice in choices.items()]
+    console.show(Table(f"Backends on {place}", ["Op", "Backend", "Why"], rows), figures=False)
+    rows = [
+        [op, c.backend, "ok" if c.passed else "FAILED" if c.available else "unavailable", c.detail] for op, c in checks
+    ]
+    console.show(Table("Checks against float64", ["Op", "Backend", "Result", "Detail"], rows), figures=False)
+    if any(check.available and not check.passed for _, check in checks):
+        raise typer.Exit(1)
+
+
+def profile(
+    backbone: Annotated[str, Argument(help="hf:REPO, timm:MODEL or open_clip:MODEL/TAG.")] = "hf:facebook/dinov2-small",
+    shape: Annotated[list[str] | None, Option(metavar="OUTxIN", help="Plain layers in place of a backbone.")] = None,
+    repeat: Annotated[int, Option(min=1, help="Layers of each shape.")] = 1,
+    tokens: Annotated[int, Option(min=1, help="Rows for each image, with --shape.")] = 197,
+    images: Annotated[int, Option(min=1, help="Replay images.")] = 60,
+    data: Annotated[Path | None, Option(metavar="DIR", help="Replay images from this folder, not noise.")] = None,
+    image_size: Annotated[int | None, Option(min=1)] = None,
+    pretrained: Annotated[bool, Option(help="Load the backbone's weights.")] = True,
+    rank: int = 128,
+    top_k: int = 6,
+    bf16: Annotated[bool, Option("--bf16", help="Run the model under bf16 autocast.")] = False,
+    device: options.Device = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace. It slows the stages.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Plot each layer's spectrum and ASR.")] = None,
+) -> None:
+    """Print the time, throughput and memory of each stage of the method."""
+    place = world.pick_device(device or "auto")
+    if shape:
+        work = profiling.of_shapes(shape, repeat, images, tokens)
+    else:
+        work = profiling.of_backbone(backbone, image_size, pretrained, images, data)
+    stages, stats, plan = profiling.profile(work, rank, top_k, place, "bf16" if bf16 else "fp32", trace)
+    rows = [
+        [
+            stage.name,
+            f"{stage.reading.seconds * 1e3:,.1f}",
+            f"{stage.amount / stage.reading.seconds:,.1f} {stage.unit}/s",
+            "" if stage.reading.peak_bytes is None else f"{stage.reading.peak_bytes / 1e6:,.0f}",
+        ]
+        for stage in stages
+    ]
+    title = f"{len(stats.layers)} layers, {stats.images} images, {describe(place)['hardware']['device']}"
+    console.show(Table(title, ["Stage", "Time (ms)", "Throughput", "Extra memory (MB)"], rows))
+    print(f"Statistics: {stats.nbytes / 1e6:.1f} MB")
+    print("Backends:", ", ".join(f"{op} {choice.backend}" for op, choice in ops.last_choices().items()))
+    print("Chosen:", ", ".join(f"{layer_name(name)} (ASR {plan.scores[name]:.3g})" for name in plan.selected))
+    if plot:
+        from ckpd_fast.report import plots
+
+        spectra = {layer_name(name): spectrum for name, spectrum in plan.spectra.items()}
+        scores = {layer_name(name): score for name, score in plan.scores.items()}
+        plots.save(plots.spectra(spectra, scores, list(map(layer_name, plan.selected))), plot)

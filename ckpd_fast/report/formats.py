@@ -1,0 +1,60 @@
+"""A table as Markdown, CSV or LaTeX, in each of which users' text stays text."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    """The first cell names the row. The others are figures."""
+    note: str = ""
+
+
+def figure(values: Iterable[float | None], digits: int = 2) -> str:
+    """The mean, with the standard deviation if there are several values; empty if there is none."""
+    known = [value for value in values if value is not None]
+    spread = f" ± {statistics.stdev(known):.{digits}f}" if len(known) > 1 else ""
+    return f"{statistics.fmean(known):.{digits}f}{spread}" if known else ""
+
+
+def markdown(table: Table) -> str:
+    def line(cells: Iterable[str]) -> str:
+        escaped = (re.sub(r"[\\`*<>|\[\]$&~]|(?<!\w)_", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
+        return f"| {' | '.join(escaped)} |\n"
+
+    return line(table.header) + f"|---|{'--:|' * (len(table.header) - 1)}\n" + "".join(map(line, table.rows))
+
+
+def csv_text(rows: Iterable[Iterable[str]]) -> str:
+    """A spreadsheet would run a cell that starts like a formula, so such text gets a leading apostrophe."""
+
+    def guarded(cell: str) -> str:
+        number = re.fullmatch(r"-\d+(\.\d+)?( ± [\d.]+)?", cell)
+        return f"'{cell}" if re.match(r"\s*[=+@-]|[\t\r]", cell) and not number else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(guarded, row) for row in rows)
+    return text.getvalue()
+
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+)
+
+
+def latex(table: Table) -> str:
+    """Needs the booktabs package."""
+    header, *rows = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in (table.header, *table.rows))
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
+    return "\n".join(
+        [f"% {table.title}", opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", "\\end{tabular}\n"]
+    )

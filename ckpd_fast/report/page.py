@@ -1,0 +1,52 @@
+"""The self-contained HTML page, and the same tables as files."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment
+from matplotlib.figure import Figure
+
+from ckpd_fast._files import write_text
+from ckpd_fast._settings import flatten
+from ckpd_fast.report import formats, plots, tables
+from ckpd_fast.report.groups import Group
+
+
+def write_page(groups: Sequence[Group], path: Path) -> None:
+    source = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
+    details = [
+        {
+            "label": group.label,
+            "run": group.first,
+            "class_curves": _inline(plots.class_curves(group.first)),
+            "layer_map": _inline(plots.layer_map(group.first)),
+            "per_class": tables.per_class(group),
+            "settings": flatten(group.first["config"]),
+        }
+        for group in groups
+    ]
+    template = Environment(autoescape=True, trim_blocks=True).from_string(source)
+    curves = _inline(plots.accuracy_curves(groups))
+    write_text(path, template.render(tables=tables.all_tables(groups), curves=curves, groups=details))
+
+
+def write_tables(groups: Sequence[Group], folder: Path) -> None:
+    """`tables.md`, `tables.tex`, and a CSV file for each table."""
+    named = tables.all_tables(groups)
+    write_text(
+        folder / "tables.md", "\n".join(f"## {t.title}\n\n{formats.markdown(t)}\n{t.note}\n" for t in named.values())
+    )
+    write_text(folder / "tables.tex", "\n".join(map(formats.latex, named.values())))
+    for name, table in named.items():
+        # Without the byte-order mark, Excel garbles ± and accents.
+        write_text(folder / f"{name}.csv", "\ufeff" + formats.csv_text([table.header, *table.rows]))
+
+
+def _inline(figure: Figure | None) -> str | None:
+    if figure is None:
+        return None
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
