@@ -1,5 +1,13 @@
+import os
+
 import pytest
 import torch
+
+pytest_plugins = ["tests.tiny"]
+
+if not torch.cuda.is_available():
+    # Read when Triton is imported. "auto" still never picks Triton on a CPU.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
@@ -10,3 +18,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)

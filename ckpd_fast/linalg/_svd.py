@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ckpd_fast.linalg._eigh import eigh
 from ckpd_fast.linalg._gram import as_wide, is_tall, lower_grams
 
 Triplet = tuple[Tensor, Tensor, Tensor]
@@ -23,7 +24,7 @@ _REFINE_GAP = 25.0
 def singular_values(matrices: Sequence[Tensor]) -> list[Tensor]:
     """All singular values of each matrix: (n,) float64 on the CPU, descending."""
     grams = lower_grams(matrices)
-    eigenvalues = torch.linalg.eigvalsh(grams).cpu().clamp_min(0)
+    eigenvalues = eigh(grams, vectors=False)[0].cpu().clamp_min(0)
     return [_resolve(*problem).flip(0) for problem in zip(matrices, grams, eigenvalues, strict=True)]
 
 
@@ -51,7 +52,7 @@ def _resolve(matrix: Tensor, gram: Tensor, eigenvalues: Tensor) -> Tensor:
 
 def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[Triplet]:
     """For each (m, k) matrix and its rank r: U (m, r), S (r,) descending and Vh (r, k) of the r smallest components."""
-    eigenvalues, eigenvectors = torch.linalg.eigh(lower_grams(matrices))
+    eigenvalues, eigenvectors = eigh(lower_grams(matrices), vectors=True)
     spectra = eigenvalues.cpu().clamp_min(0).sqrt()
     return [_triplet(*problem) for problem in zip(matrices, ranks, spectra, eigenvectors, strict=True)]
 

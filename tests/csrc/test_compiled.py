@@ -1,0 +1,17 @@
+"""What nvcc made of the CUDA source at install time."""
+
+import shutil
+
+import pytest
+
+from ckpd_fast.ops import _native
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def test_every_kernel_is_built_for_both_architectures_without_spills():
+    from bench.scan_instructions import resources
+
+    usage = resources(_native.locate("cuda"))
+    assert {architecture for architecture, _ in usage} == {"sm_80", "sm_90"}
+    assert {name: spilled for name, (_, spilled) in usage.items() if spilled} == {}

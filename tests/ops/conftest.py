@@ -1,0 +1,44 @@
+import ctypes
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from ckpd_fast.ops import _abi, _native
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+# tests/csrc sets these, to run the same tests on builds under ASan and UBSan.
+CPU_BUILD, HOST_BUILD = os.environ.get("CKPD_TEST_CPU_BUILD"), os.environ.get("CKPD_TEST_HOST_BUILD")
+BUILDS = [*_abi.INSTRUCTION_SETS, "host" if HOST_BUILD else pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=BUILDS)
+def native(request, monkeypatch):
+    """Points `backend="native"` at each build of the kernels in turn, and gives the device that it runs on."""
+    cpu = torch.device("cpu")
+    if request.param == "cuda":
+        if _native.locate("cuda") is None:
+            pytest.skip("the CUDA library was not built")
+        return torch.device("cuda")
+    if request.param == "host":
+        library = _native.Library(ctypes.CDLL(HOST_BUILD), cpu, _abi.DTYPES)
+    else:
+        best = _native.load(CPU_BUILD, cpu) if CPU_BUILD else _native.library(cpu)
+        library = replace(best, isa=_abi.INSTRUCTION_SETS.index(request.param))
+        if library.isa > best.isa:
+            pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(_native, "_open", lambda device: library)
+    return cpu
+
+
+@pytest.fixture
+def triton_device():
+    """A GPU, or else the CPU, where Triton's interpreter runs."""
+    pytest.importorskip("triton")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

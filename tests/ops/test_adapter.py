@@ -1,0 +1,79 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from ckpd_fast import ops
+from tests.compare import LAYOUTS, assert_as_exact_as_pytorch, restride, results
+
+CASES = st.tuples(
+    st.tuples(st.integers(0, 150), st.integers(2, 90), st.integers(2, 90), st.sampled_from([1, 8, 24])),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    st.sampled_from(LAYOUTS),
+    st.booleans(),
+)
+
+
+def textbook(x, frozen, b, a, bias):
+    return F.linear(x, frozen, bias) + F.linear(F.linear(x, a), b)
+
+
+def layer(tokens, d_out, d_in, rank):
+    torch.manual_seed(0)
+    return [torch.randn(shape) / 2 for shape in ((tokens, d_in), (d_out, d_in), (d_out, rank), (rank, d_in), (d_out,))]
+
+
+def check(device, backend, shape, dtype, layout, biased):
+    x, frozen, b, a, bias = (restride(t.to(device, dtype), layout) for t in layer(*shape))
+    bias, op = bias if biased else None, partial(ops.adapter_linear, backend=backend)
+    assert_as_exact_as_pytorch(op, textbook, [x, frozen, b, a, bias])
+    # With W' frozen, the gradients of B and A take another route.
+    assert_as_exact_as_pytorch(
+        lambda x, b, a: op(x, frozen, b, a), lambda x, b, a: textbook(x, frozen.to(x), b, a, None), [x, b, a]
+    )
+
+
+@given(case=CASES)
+@example(case=((600, 256, 384, 128), torch.float32, "offset", True))  # large enough for oneDNN
+def test_merged_over_shapes_strides_and_dtypes(device, case):
+    check(device, "merged", *case)
+
+
+@settings(max_examples=8)
+@given(case=CASES)
+@example(case=((20, 70, 130, 24), torch.float32, "sliced", True))
+@example(case=((100, 70, 130, 40), torch.float16, "dense", True))
+def test_triton_over_shapes_strides_and_dtypes(triton_device, case):
+    shape, dtype, *rest = case
+    dtype = torch.float16 if dtype == torch.bfloat16 and triton_device.type == "cpu" else dtype
+    check(triton_device, "triton", shape, dtype, *rest)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rank", [1, 8, 24])
+@pytest.mark.parametrize("biased", [False, True])
+def test_autocast_gives_pytorchs_dtypes_and_gradients(device, dtype, rank, biased):
+    *inputs, bias = (t.to(device) for t in layer(70, 40, 48, rank))
+    inputs.append(bias if biased else None)
+    ours, plain = (results(torch.autocast(device.type, dtype)(op), inputs) for op in (ops.adapter_linear, textbook))
+    for mine, theirs in zip(ours, plain, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert (mine - theirs).float().norm() <= 2 * torch.finfo(dtype).eps * theirs.float().norm()
+
+
+def test_the_output_can_be_changed_in_place():
+    inputs = [t.requires_grad_() for t in layer(6, 4, 5, 2)]
+    ours, plain = (torch.autograd.grad(op(*inputs).relu_().sum(), inputs) for op in (ops.adapter_linear, textbook))
+    torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize(("index", "name"), [(1, "frozen"), (2, "b"), (3, "a"), (4, "bias")])
+def test_bad_arguments_are_named(index, name):
+    inputs = layer(6, 4, 5, 2)
+    with pytest.raises(ValueError, match=f"{name}: expected shape"):
+        ops.adapter_linear(*inputs[:index], torch.zeros(9, 9), *inputs[index + 1 :])
+    with pytest.raises(TypeError, match=f"{name}: is torch.float64"):
+        ops.adapter_linear(*inputs[:index], inputs[index].double(), *inputs[index + 1 :])

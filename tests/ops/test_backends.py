@@ -1,0 +1,67 @@
+import warnings
+
+import pytest
+import torch
+
+from ckpd_fast import ops
+from ckpd_fast.ops import _backends, _native, _scan_native, _selfcheck
+from tests.ops.test_scan import sequence, textbook
+
+
+@pytest.fixture
+def reopened():
+    _native._open.cache_clear()
+    yield
+    _native._open.cache_clear()
+
+
+def test_auto_says_what_it_took_and_why():
+    ops.selective_scan(*sequence())
+    assert ops.last_choices()["selective_scan"].backend == "native"
+    ops.selective_scan(*(x.double() for x in sequence()))
+    choice = ops.last_choices()["selective_scan"]
+    assert choice.backend == "reference" and "float32, float16 and bfloat16 only" in choice.reason
+    with ops.reference_only():
+        ops.selective_scan(*sequence())
+    assert ops.last_choices()["selective_scan"].backend == "reference"
+
+
+@pytest.mark.parametrize(("backend", "message"), [("mamba", "needs CUDA"), ("fastest", "choose from 'auto'")])
+def test_forcing_a_backend_that_cannot_run_raises(backend, message):
+    with pytest.raises(ValueError, match=message):
+        ops.selective_scan(*sequence(), backend=backend)
+
+
+def test_an_axis_past_the_limit_is_refused_at_once():
+    with pytest.raises(ValueError, match="at most 1073741824"):
+        ops.causal_conv1d(torch.zeros(1).expand(1, 1, 2**30 + 1), torch.zeros(1, 4), backend="native")
+
+
+@pytest.mark.parametrize(("content", "reason"), [(None, "was not built"), (b"junk", "does not load")])
+def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
+    reopened, monkeypatch, tmp_path, content, reason
+):
+    (tmp_path / "lib.so").write_bytes(content or b"")
+    monkeypatch.setattr(_native, "locate", lambda _: content and tmp_path / "lib.so")
+    inputs = sequence()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(ops.selective_scan(*inputs, True), textbook(*inputs))
+    assert [reason in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize("op", _selfcheck.OPS)
+def test_every_available_backend_passes_its_check(device, op):
+    checks = [check for check in _selfcheck.check_all(op, device) if check.available]
+    assert len(checks) > 1 and all(check.passed for check in checks), checks
+
+
+@pytest.mark.parametrize("fault", [lambda out: 1.01 * out, lambda out: 1 / 0])
+def test_a_kernel_that_fails_its_check_is_replaced(monkeypatch, fault):
+    right = _scan_native.forward
+    monkeypatch.setattr(_backends, "_disabled", {})
+    monkeypatch.setattr(_scan_native, "forward", lambda *a: (fault(right(*a)[0]), *right(*a)[1:]))
+    with pytest.warns(RuntimeWarning, match="native backend of selective_scan failed its check"):
+        assert _selfcheck.settle("selective_scan", torch.device("cpu")).backend == "reference"
+    inputs = sequence()
+    torch.testing.assert_close(ops.selective_scan(*inputs, True), textbook(*inputs))
