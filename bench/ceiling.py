@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from ckpd_fast.ops._gemm import linear
 from ckpd_fast.sessions.meter import synchronize
 
 
@@ -13,7 +14,8 @@ from ckpd_fast.sessions.meter import synchronize
 def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     n = 8192 if device.type == "cuda" else 2048 if dtype == torch.float32 else 1024
     a, b, out = torch.randn(3, n, n, device=device).to(dtype)
-    return 2 * n**3 / _best(lambda: torch.mm(a, b, out=out), device)
+    # On some CPUs, `linear` reaches a faster library than `mm` does.
+    return 2 * n**3 / min(_best(lambda: torch.mm(a, b, out=out), device), _best(lambda: linear(a, b), device))
 
 
 @cache

@@ -76,8 +76,8 @@ def compare(benchmark, device, quick, _keep):
 @pytest.fixture
 def figure(_keep):
     def keep(name, value, unit, target=None):
-        if target is not None and TARGETS[target].kind != "figure":
-            raise ValueError(f"target: {target!r} belongs to a peer, not to a figure")
+        if target is not None and target not in TARGETS:
+            raise ValueError(f"target: {target!r} is not one of {', '.join(TARGETS)}")
         _keep(
             "figures", {"name": name, "value": value, "unit": unit, "target": target}, [f"{name}: {value:.4g} {unit}"]
         )

@@ -11,7 +11,7 @@ RECIPE = """
 head = "{head}"
 backbone.name = "timm:local-dir:{backbone}"
 data = {{ base_classes = 4, way = 2, shot = 3 }}
-etf = {{ hidden = 24, width = 16, states = 4, delta_rank = 4, vertices = 8 }}
+etf = {{ hidden = 24, width = 16, states = 4, delta_rank = 4, vertices = 8, settled_lr_scale = 1 }}
 base = {{ blocks = 1, steps = 40, batch = 16, lr = 0.05, backbone_lr = 0.002 }}
 session = {{ steps = 12, batch = 8, means = {means}, lr = 0.02, backbone_lr = 0.002 }}
 adapt = {{ rank = 8, top_k = 3 }}

@@ -1,0 +1,115 @@
+"""A training step and a whole session of the `cifar100` preset, on random weights and pixels."""
+
+import copy
+import importlib.util
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from bench.harness import Peer
+from bench.peers import loop_scan
+from ckpd_fast import ops
+from ckpd_fast.adapt._adapter import Adapter
+from ckpd_fast.ops import _adapter
+from ckpd_fast.sessions.batches import Batches
+from ckpd_fast.sessions.config import override
+from ckpd_fast.sessions.events import Reporter
+from ckpd_fast.sessions.images import Images
+from ckpd_fast.sessions.learner import Learner
+from ckpd_fast.sessions.session import _Session
+from ckpd_fast.sessions.step import Stepper
+
+
+def pixels(first, classes, shots):
+    images = torch.randint(256, (classes * shots, 3, 224, 224), dtype=torch.uint8)
+    return images, first + torch.arange(classes).repeat_interleave(shots)
+
+
+@pytest.fixture(scope="module")
+def state(device):
+    """After a base session of no steps. A CPU takes few classes and a small batch."""
+    rows, classes = (32, 60) if device.type == "cuda" else (2, 4)
+    settings = {"backbone.pretrained": False, "base.epochs": 0, "runtime.device": str(device)}
+    if not importlib.util.find_spec("open_clip"):
+        settings["backbone.name"] = "timm:vit_base_patch16_224"
+    # With random weights ASR picks at random. These are the layers that it picks on real ones.
+    layers = ["*.[01].attn.in_proj", "*.[0-3].mlp.c_proj"] if "backbone.name" not in settings else ["*.[01].attn.qkv", "*.[0-3].mlp.fc2"]
+    settings |= {"session.batch": rows, "session.means": rows, "adapt.select": layers, "session.steps": 10}
+    learner = Learner("cifar100", settings | {"session.lr": 1e-3, "session.backbone_lr": 1e-5})
+    learner.learn(list(zip(*pixels(0, classes, 1), strict=True)))
+    return learner._state
+
+
+def peer_scan_2d(u, delta, A, B, C, D, bias):
+    """Four copies of the grid, through mamba-ssm's kernel if it is there, or else the PyTorch loop."""
+    rows = torch.arange(u.shape[1] * u.shape[2], device=u.device)
+    columns = rows.view(u.shape[1:3]).T.flatten()
+    total = 0
+    for k, order in enumerate((rows, columns, rows.flip(0), columns.flip(0))):
+        x, step, b, c = (t.flatten(1, 2)[:, order].mT for t in (u, delta[:, :, :, k], B[:, :, :, k], C[:, :, :, k]))
+        if u.is_cuda and importlib.util.find_spec("selective_scan_cuda"):
+            y = ops.selective_scan(x, step, A[k], b, c, D[k], None, bias[k], True, backend="mamba")
+        else:
+            y = loop_scan(x, step, A[k], b, c, D[k], bias[k])
+        total = total + y.mT[:, order.argsort()]
+    return total.view(u.shape)
+
+
+@contextmanager
+def stock_pytorch():
+    def three_matmuls(self, x, bias):
+        return _adapter.reference(x, self.frozen, self.b, self.a, bias)
+
+    with patch.object(ops, "selective_scan_2d", peer_scan_2d), patch.object(Adapter, "forward", three_matmuls):
+        yield
+
+
+def test_step(compare, device, quick, state):
+    if quick and device.type == "cpu":
+        pytest.skip("left out of the quick form")
+    config = state.config
+    session = _Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
+    schedule = config.session
+    batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(0)
+
+    def stepper(stock, **runtime):
+        settings = config.runtime.model_copy(update=runtime)
+        feed = copy.copy(session.feed)
+        feed._runtime = settings
+        step = Stepper(session.classifier, [dict(group) for group in session.groups], feed, schedule, settings)
+
+        def run():
+            # A learning rate of 0 lets all contenders share one model.
+            if not stock:
+                return step(batch, 0.0)
+            with stock_pytorch():
+                return step(batch, 0.0)
+
+        return run
+
+    # The PyTorch loop keeps every state for its backward pass: 6 GB for each row.
+    pieces = {"micro_batch": 2} if device.type == "cuda" and not importlib.util.find_spec("selective_scan_cuda") else {}
+    baseline = stepper(True, precision="fp32", **pieces)
+    peers = {"eager fp32": Peer(baseline, "step", once=bool(pieces)), "ours in fp32": Peer(stepper(False, precision="fp32"))}
+    if device.type == "cuda":
+        compiled = Peer(stepper(True, precision="bf16", compile=True), "step compiled")
+        peers["bf16, compiled"] = "needs mamba-ssm" if pieces else compiled
+    compare(
+        f"One step: {schedule.batch} images and {schedule.means} mean maps",
+        ours=stepper(False),
+        error=lambda loss: abs(float(loss / baseline()) - 1),
+        tolerance=2e-2,
+        peers=peers,
+    )
+
+
+def test_session(figure, device, quick, state):
+    steps = 100 if device.type == "cuda" else 1 if quick else 10
+    learner = Learner._of(replace(state, config=override(state.config, {"session.steps": steps})))
+    record = learner.learn(list(zip(*pixels(len(state.classes), 5, 1 if device.type == "cpu" else 5), strict=True)))
+    assert len(record["layers"]) == 6
+    for stage, seconds in record["stages"].items():
+        figure(f"A session of {steps} steps after {len(state.classes)} classes: {stage}", seconds, "s")

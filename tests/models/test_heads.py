@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ckpd_fast.models import losses
+from ckpd_fast.models.heads import ClassStatistics, EtfHead, EtfSettings, PrototypeHead, PrototypeSettings
+from ckpd_fast.models.heads.etf import simplex
+from ckpd_fast.models.selective import SSM, Signals
+
+
+def test_the_frame_is_a_simplex():
+    frame = simplex(7, 20)
+    torch.testing.assert_close(frame @ frame.T, (7 * torch.eye(7) - 1) / 6)
+
+
+@pytest.mark.parametrize("block", ["ss2d", "ssm"])
+def test_the_incremental_branch_starts_silent_and_can_learn(device, block):
+    head = EtfHead(EtfSettings(block=block, hidden=12, width=8, states=3, delta_rank=2, vertices=4), 3, 6).to(device)
+    maps = torch.randn(2, 3, 3, 6, device=device)
+    head.grow(3)
+    before = head(maps)
+    head.grow(4)  # past the frame's last vertex
+    after = head(maps)
+    assert after.shape == (2, 7)
+    torch.testing.assert_close(after[:, :3], before)
+    after.sum().backward()
+    assert head.projector.incremental.block.in_proj.weight.grad[8:].all()
+
+
+def test_ssm_treats_its_four_orders_alike():
+    block, tokens = SSM(6, 3, 2), torch.randn(2, 3, 4, 6)
+    for turn in (lambda x: x.transpose(1, 2), lambda x: x.flip(1, 2)):
+        torch.testing.assert_close(block(turn(tokens))[0], turn(block(tokens)[0]))
+
+
+def test_suppression_and_separation():
+    signals = Signals(torch.randn(5, 3, 4), torch.randn(5, 3, 4), torch.randn(5, 3, 2), torch.randn(5, 3, 2))
+    novel = torch.tensor([False, True, False, True, True])
+    moments = losses.signal_moments(signals, novel)
+    gates = [signals.gate[rows].norm() / signals.gate[rows].numel() for rows in (~novel, novel)]
+    torch.testing.assert_close(losses.suppression(moments), torch.stack(gates))
+    cosines = [F.cosine_similarity(s[~novel].mean((0, 1)), s[novel].mean((0, 1)), dim=0).abs() for s in signals[1:]]
+    torch.testing.assert_close(losses.separation(moments, 4, 2), sum(cosines))
+    assert losses.separation(losses.signal_moments(signals, torch.ones_like(novel)), 4, 2) == 0
+
+
+def test_the_prototype_head_is_cosine_to_whitened_means():
+    head, means, spread, x = PrototypeHead(PrototypeSettings(), 3), *torch.randn(3, 9, 6)
+    scatter = spread.T @ spread
+    head.grow(9)
+    head.fit(ClassStatistics(means, torch.full((9,), 5), scatter))
+    root = torch.linalg.cholesky(torch.linalg.inv(scatter + scatter.trace() / 6 * torch.eye(6)))
+    ours, prototypes = (F.normalize((rows - means.mean(0)) @ root, dim=1) for rows in (x, means))
+    torch.testing.assert_close(head(x), ours @ prototypes.T)
