@@ -2,9 +2,9 @@
 
 import copy
 import importlib
-import importlib.util
 import sys
 import types
+from importlib.machinery import PathFinder
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,7 +18,8 @@ _REFERENCES = {
 
 def reference_of(package):
     """The plain-PyTorch function of mamba-ssm or causal-conv1d, even without their kernels. None if not installed."""
-    if (found := importlib.util.find_spec(package)) is None:
+    # The Makefile keeps its kernel-less copies off sys.path, where other libraries would take them for the real thing.
+    if (found := PathFinder.find_spec(package, [*sys.path, str(Path(sys.prefix, "references"))])) is None:
         return None
     module, function = _REFERENCES[package]
     # A bare stand-in for the package skips its __init__, which imports whole language models.

@@ -122,7 +122,12 @@ def test_against_peft(compare, figure, device, work, stats):
     with measure(device) as reading:
         ckpd.decompose(work.model, stats, RANK, TOP_K)
     figure("PEFT's decomposition alone, in that run", seconds["PEFT"], "s")
-    figure("Decomposition alone, speed over PEFT's", seconds["PEFT"] / reading.seconds, "×", work.target("decomposition peft"))
+    figure(
+        "Decomposition alone, speed over PEFT's",
+        seconds["PEFT"] / reading.seconds,
+        "×",
+        work.target("decomposition peft"),
+    )
     if has_fast_bf16(device):
         error = worst_error(work, ckpd.decompose(work.model, replay(work, "bf16"), RANK, TOP_K))
         figure("Largest relative error of the chosen layers' BA after a bf16 replay", error, "")
@@ -130,11 +135,18 @@ def test_against_peft(compare, figure, device, work, stats):
         with measure(device) as reading:
             ckpd.decompose(work.model, replay(work, "bf16"), RANK, TOP_K)
         speedup = record["peers"]["PEFT preprocess_corda"]["seconds"] / reading.seconds
-        figure("bf16 replay and decomposition, speed over PEFT's run", speedup, "×", work.target("replay+decomposition bf16"))
+        figure(
+            "bf16 replay and decomposition, speed over PEFT's run",
+            speedup,
+            "×",
+            work.target("replay+decomposition bf16"),
+        )
 
 
 def test_decomposition(compare, figure, device, work, stats):
-    matrices = [weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01).float() for name in work.layers]
+    matrices = [
+        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01).float() for name in work.layers
+    ]
 
     def loop(driver=None):
         for matrix in matrices:

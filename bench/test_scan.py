@@ -30,7 +30,9 @@ def test_scan(compare, device, quick, length, states, target):
     u, delta, grad = torch.randn(3, batch, channels, length, device=device)
     B, C = torch.randn(2, batch, states, length, device=device)
     A = -torch.arange(1.0, states + 1, device=device).repeat(channels, 1)
-    inputs = [x.clone().requires_grad_() for x in (u, delta, A, B, C, A.new_ones(channels), A.new_full((channels,), -4))]
+    inputs = [
+        x.clone().requires_grad_() for x in (u, delta, A, B, C, A.new_ones(channels), A.new_full((channels,), -4))
+    ]
 
     def both_passes(scan, inputs=inputs, grad=grad):
         y = scan(*inputs)
@@ -52,7 +54,9 @@ def test_scan(compare, device, quick, length, states, target):
         peers = {
             "PyTorch loop": peer(loop_scan),
             "mambapy": peer(mambapy_scan) if importlib.util.find_spec("mambapy") else "not installed",
-            "mamba-ssm's reference": peer(as_mamba(reference), once=True) if reference else "not installed, or quick form",
+            "mamba-ssm's reference": peer(as_mamba(reference), once=True)
+            if reference
+            else "not installed, or quick form",
         }
     compare(
         f"Batch {batch}, {channels} channels, length {length}, {states} states",

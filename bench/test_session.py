@@ -36,7 +36,11 @@ def state(device):
     if not importlib.util.find_spec("open_clip"):
         settings["backbone.name"] = "timm:vit_base_patch16_224"
     # With random weights ASR picks at random. These are the layers that it picks on real ones.
-    layers = ["*.[01].attn.in_proj", "*.[0-3].mlp.c_proj"] if "backbone.name" not in settings else ["*.[01].attn.qkv", "*.[0-3].mlp.fc2"]
+    layers = (
+        ["*.[01].attn.in_proj", "*.[0-3].mlp.c_proj"]
+        if "backbone.name" not in settings
+        else ["*.[01].attn.qkv", "*.[0-3].mlp.fc2"]
+    )
     settings |= {"session.batch": rows, "session.means": rows, "adapt.select": layers, "session.steps": 10}
     learner = Learner("cifar100", settings | {"session.lr": 1e-3, "session.backbone_lr": 1e-5})
     learner.learn(list(zip(*pixels(0, classes, 1), strict=True)))
@@ -73,7 +77,9 @@ def test_step(compare, device, quick, state):
     config = state.config
     session = _Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
     schedule = config.session
-    batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(0)
+    batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(
+        0
+    )
 
     def stepper(stock, **runtime):
         settings = config.runtime.model_copy(update=runtime)
@@ -93,7 +99,10 @@ def test_step(compare, device, quick, state):
     # The PyTorch loop keeps every state for its backward pass: 6 GB for each row.
     pieces = {"micro_batch": 2} if device.type == "cuda" and not importlib.util.find_spec("selective_scan_cuda") else {}
     baseline = stepper(True, precision="fp32", **pieces)
-    peers = {"eager fp32": Peer(baseline, "step", once=bool(pieces)), "ours in fp32": Peer(stepper(False, precision="fp32"))}
+    peers = {
+        "eager fp32": Peer(baseline, "step", once=bool(pieces)),
+        "ours in fp32": Peer(stepper(False, precision="fp32")),
+    }
     if device.type == "cuda":
         compiled = Peer(stepper(True, precision="bf16", compile=True), "step compiled")
         peers["bf16, compiled"] = "needs mamba-ssm" if pieces else compiled

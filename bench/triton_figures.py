@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for sm_80 and sm_90 without a GPU, as the launchers would, and reports what came out.
 
-    python -m bench.triton_figures [--store bench/results/compiled/triton.json]
+python -m bench.triton_figures [--store bench/results/compiled/triton.json]
 """
 
 import argparse
@@ -30,12 +30,18 @@ def launches():
         yield f"W' + BA, {name}", adapter._merge, (*layer[:3], dtype)
         yield f"few tokens, {name}", adapter.linear, (x[:16], *layer)
     yield "XᵀX, scaled bfloat16", covariance.accumulate, (square, None, x, x, torch.ones(60))
-    yield "few tokens, rank 256", adapter.linear, (x[:16], layer[0], torch.zeros(3072, 256), torch.zeros(256, 768), None)
+    yield (
+        "few tokens, rank 256",
+        adapter.linear,
+        (x[:16], layer[0], torch.zeros(3072, 256), torch.zeros(256, 768), None),
+    )
 
 
 def compile_for(architecture):
     # Kernels are cached by device number, so each architecture poses as another device.
-    driver = Mock(get_current_device=lambda: architecture, get_current_target=lambda: GPUTarget("cuda", architecture, 32))
+    driver = Mock(
+        get_current_device=lambda: architecture, get_current_target=lambda: GPUTarget("cuda", architecture, 32)
+    )
     triton.runtime.driver.set_active(driver)
     compiled, records = [], []
 

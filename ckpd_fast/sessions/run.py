@@ -22,6 +22,7 @@ from ckpd_fast.sessions.state import State, initial_state
 
 RESULTS = "results.json"
 Results = dict[str, Any]
+_SCORING = {"data.eval", "data.eval_images", "runtime.eval_precision"}
 
 
 def read_results(path: Path) -> Results:
@@ -60,7 +61,7 @@ def run(
             results = _header(config, state, benchmark)
         if base_run and not results["sessions"]:
             lender = world.on_leader(lambda: read_results(base_run))
-            if all(lender["config"]["data"][key] == getattr(config.data, key) for key in ("eval", "eval_images")):
+            if not _SCORING & set(differences(lender["config"], config.model_dump())):
                 results["sessions"] = lender["sessions"]
 
         def write() -> None:

@@ -81,7 +81,12 @@ def test_a_small_layer_is_skipped_unless_it_was_named(calibrated):
 
 @pytest.mark.parametrize(
     ("rank", "top_k", "message"),
-    [(0, 1, "rank: expected 1 to 12"), (-1, 1, "rank"), (13, 1, "rank"), (2, 4, "top_k: expected 1 to 3 .*'0', '2', '4'")],
+    [
+        (0, 1, "rank: expected 1 to 12"),
+        (-1, 1, "rank"),
+        (13, 1, "rank"),
+        (2, 4, "top_k: expected 1 to 3 .*'0', '2', '4'"),
+    ],
 )
 def test_ranges_are_stated(calibrated, rank, top_k, message):
     with pytest.raises(ValueError, match=message):

@@ -18,7 +18,11 @@ def test_run(ckpd, recipes, dataset):
     printed = ckpd("run", recipes["etf"], "--data", dataset, "--tensorboard", "logs")
     results = read("runs/etf/results.json")
     sessions = results["sessions"]
-    assert [(s["classes"], len(s["layers"]), s["scored_images"]) for s in sessions] == [(4, 0, 20), (6, 3, 30), (8, 3, 40)]
+    assert [(s["classes"], len(s["layers"]), s["scored_images"]) for s in sessions] == [
+        (4, 0, 20),
+        (6, 3, 30),
+        (8, 3, 40),
+    ]
     assert results["average_accuracy"] == pytest.approx(sum(s["accuracy"] for s in sessions) / 3)
     assert f"{results['average_accuracy']:.2f}" in printed.out and "session 2" in printed.err
     assert results["backends"]["selective_scan_2d"] == "native" and results["shots"] == "drawn with seed 0"
@@ -37,7 +41,9 @@ def test_a_sweep_shares_its_base_session_and_equals_single_runs(ckpd, recipes, d
     rows = list(csv.reader(Path("sweep/summary.csv").read_text("utf-8-sig").splitlines()))
     assert [row[:2] for row in rows[1:]] == [[f"prototype adapt.method={name}", "2"] for name in ("ckpd", "freeze")]
     ckpd("run", *common, "--seed", 1, "--set", "base.seed=0", "--out", "single")
-    swept, single = (read(f"{run}/results.json")["sessions"][-1] for run in ("sweep/adapt.method=ckpd,seed=1", "single"))
+    swept, single = (
+        read(f"{run}/results.json")["sessions"][-1] for run in ("sweep/adapt.method=ckpd,seed=1", "single")
+    )
     assert (swept["scores"], swept["per_class"]) == (single["scores"], single["per_class"])
 
 
@@ -58,7 +64,10 @@ def test_train_move_learn_predict_evaluate_export(ckpd, recipes):
     ckpd("export", "model", "out")
     assert read("out/classifier.json")["classes"] == ["a", "b", *sorted(ODD)]
 
-    assert "already holds a model" in ckpd("train", fresh, "--out", "model", "--preset", recipes["etf"], fails=True).message
+    assert (
+        "already holds a model"
+        in ckpd("train", fresh, "--out", "model", "--preset", recipes["etf"], fails=True).message
+    )
     assert "not an empty folder" in ckpd("export", "model", "out", fails=True).message
     Path("third/z").mkdir(parents=True)
     Path("third/z/bad.jpg").write_text("not an image")
@@ -95,7 +104,10 @@ def test_doctor_fails_on_a_wrong_kernel(ckpd, monkeypatch):
 
 
 def test_profile(ckpd, backbone_folder, dataset):
-    assert "4 layers, 3 images" in ckpd("profile", "--shape=8x24", "--shape=24x8", "--repeat=2", "--images=3", "--rank=2").out
+    assert (
+        "4 layers, 3 images"
+        in ckpd("profile", "--shape=8x24", "--shape=24x8", "--repeat=2", "--images=3", "--rank=2").out
+    )
     options = ["--rank=4", "--data", dataset, "--trace=trace.json", "--plot=spectra.png"]
     printed = ckpd("profile", f"timm:local-dir:{backbone_folder}", *options).out
     assert "tokens/s" in printed and "layers/s" in printed and Path("spectra.png").exists()

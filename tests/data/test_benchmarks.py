@@ -114,7 +114,9 @@ def test_overlaps_and_gaps_are_named(tmp_path, options, message):
 
 def test_validation_images_are_neither_trained_on_nor_from_the_test_set(tmp_path):
     benchmark = listed(tmp_path, eval="val")
-    trained, scored = ({s.name for session in part for s in session} for part in (benchmark.sessions, benchmark.held_out))
+    trained, scored = (
+        {s.name for session in part for s in session} for part in (benchmark.sessions, benchmark.held_out)
+    )
     assert scored and not trained & scored and not any("-test" in Path(name).name for name in scored)
     assert labels(benchmark.sessions)[1:] == ["cc", "dd"]
 

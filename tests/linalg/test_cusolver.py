@@ -19,7 +19,9 @@ def mock(tmp_path_factory):
         pytest.skip("needs nvcc, and the headers that come with a CUDA build of torch")
     library, source = tmp_path_factory.mktemp("cusolver") / "mock.so", Path(__file__).with_name("mock_cusolver.cpp")
     includes = [f"-Xcompiler=-idirafter,{folder}" for folder in headers]
-    subprocess.run(["nvcc", "-shared", "-Xcompiler=-fPIC", "-cudart=none", *includes, source, "-o", library], check=True)
+    subprocess.run(
+        ["nvcc", "-shared", "-Xcompiler=-fPIC", "-cudart=none", *includes, source, "-o", library], check=True
+    )
     return BatchedSolver(ctypes.CDLL(str(library)))
 
 

@@ -16,7 +16,9 @@ def test_the_smallest_value_survives_squaring(device, shape, smallest):
 
 
 def test_batches_share_a_short_side_and_fit_the_budget():
-    like = [torch.empty(shape, device="cuda" if torch.cuda.is_available() else "cpu") for shape in [(8, 20), (5, 5)] * 3]
+    like = [
+        torch.empty(shape, device="cuda" if torch.cuda.is_available() else "cpu") for shape in [(8, 20), (5, 5)] * 3
+    ]
     batches = []
     assert linalg.map_batches(lambda batch: batches.append(batch) or batch, like, 7000) == list(range(6))
     assert batches == ([[0, 2], [4], [1, 3, 5]] if like[0].is_cuda else [[0], [2], [4], [1], [3], [5]])

@@ -69,7 +69,9 @@ def test_adapted_saved_loaded_alone_and_exported_to_its_library(tmp_path, recipe
     image = pairs("z", 1)[0][0]
     ours = learner.model.backbone(to_tensor(image)[None])
     assert torch.equal(ckpd.Learner.load(tmp_path / "model").model.backbone(to_tensor(image)[None]), ours)
-    torch.testing.assert_close(stock_patches(library, tmp_path / "export/backbone", image), ours[:, 1:], rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        stock_patches(library, tmp_path / "export/backbone", image), ours[:, 1:], rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

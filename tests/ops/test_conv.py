@@ -47,7 +47,12 @@ def test_reference(width):
 
 @pytest.mark.parametrize(
     "options",
-    [{"seq_idx": torch.zeros(1, 4)}, {"initial_states": torch.zeros(1)}, {"return_final_states": True}, {"activation": "relu"}],
+    [
+        {"seq_idx": torch.zeros(1, 4)},
+        {"initial_states": torch.zeros(1)},
+        {"return_final_states": True},
+        {"activation": "relu"},
+    ],
 )
 def test_what_is_unsupported_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -37,8 +37,7 @@ def test_causal_conv1d(width, activation):
 
 @pytest.mark.gpu
 def test_their_kernels_are_selectable():
-    if not hasattr(pytest.importorskip("selective_scan_cuda"), "fwd"):
-        pytest.skip("mamba-ssm has no kernels here")
+    pytest.importorskip("selective_scan_cuda")
     inputs = sequence(device="cuda")
     ours, other = (ops.selective_scan(*inputs, True, backend=backend) for backend in ("auto", "mamba"))
     torch.testing.assert_close(ours, other, rtol=1e-3, atol=1e-3)

@@ -68,7 +68,15 @@ def test_a_killed_run_resumes_to_the_same_result(recipes, dataset, tmp_path, nam
 
 
 def test_killed_train_and_learn_resume_to_the_same_model(recipes, dataset, tmp_path, monkeypatch):
-    train = ["train", dataset / "train", "--preset", recipes["prototype"], *OFTEN, "--set=base.optimizer=adamw", "--out"]
+    train = [
+        "train",
+        dataset / "train",
+        "--preset",
+        recipes["prototype"],
+        *OFTEN,
+        "--set=base.optimizer=adamw",
+        "--out",
+    ]
     whole, broken, new = tmp_path / "whole", tmp_path / "broken", write_classes(tmp_path / "new", "xy", 3)
     assert command(*train, whole) == command("learn", whole, new) == 0
 
@@ -89,7 +97,10 @@ def test_killed_train_and_learn_resume_to_the_same_model(recipes, dataset, tmp_p
 
 @pytest.fixture
 def model(recipes, dataset, tmp_path):
-    assert command("train", dataset / "train", "--preset", recipes["etf"], "--set=base.steps=2", "--out", tmp_path / "m") == 0
+    assert (
+        command("train", dataset / "train", "--preset", recipes["etf"], "--set=base.steps=2", "--out", tmp_path / "m")
+        == 0
+    )
     return tmp_path / "m"
 
 
@@ -132,7 +143,9 @@ def test_two_processes_give_the_result_of_one(recipes, dataset, tmp_path):
     run = ["run", recipes["etf"], "--data", dataset, *(f"--set={setting}" for setting in settings), "--out"]
     assert command(*run, tmp_path / "one", "--set=runtime.micro_batch=64") == 0
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, "--nproc-per-node=2", "-m", "ckpd_fast", *run, tmp_path / "two"], check=True, timeout=300)
+    subprocess.run(
+        [*torchrun, "--nproc-per-node=2", "-m", "ckpd_fast", *run, tmp_path / "two"], check=True, timeout=300
+    )
     assert read_results(tmp_path / "two")["hardware"]["processes"] == 2
     assert scores(tmp_path / "two") == scores(tmp_path / "one")
     torch.testing.assert_close(weights(tmp_path / "two/model"), weights(tmp_path / "one/model"), rtol=0, atol=1e-3)

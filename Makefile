@@ -1,0 +1,47 @@
+# Every target but `offline` sets up its own virtual environment and builds the native code.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: demo test lint bench bench-quick docs offline
+
+demo: $(VENV)/.installed
+	$(BIN)/ckpd run demo --overwrite
+
+test: $(VENV)/.dev $(VENV)/references
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.dev $(VENV)/references
+	$(BIN)/pytest bench --store bench/results $(ARGS)
+
+bench-quick: $(VENV)/.dev
+	$(BIN)/pytest bench --quick $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m bench.pages
+
+offline:
+	PYTHON=$(PYTHON) bash bench/offline.sh
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.dev: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ $(VENV)/.installed
+
+# The reference functions of mamba-ssm and causal-conv1d, without their kernels. If this fails, their tests are skipped.
+$(VENV)/references: | $(VENV)/.dev
+	-MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE \
+	$(BIN)/pip install --no-cache-dir --no-deps --no-build-isolation --target $@ mamba-ssm causal-conv1d

@@ -1,0 +1,28 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+
+
+def test_plain_loop():
+    found = example("plain_loop")
+    assert found["new_after"] > 50 and found["old_after"] > found["old_before"] - 10
+
+
+@pytest.mark.weights
+def test_text_model():
+    found = example("text_model")
+    assert found["loss_after"] < found["loss_before"] / 2
+
+
+def test_peft_init():
+    assert example("peft_init")["change"] < 1e-5
+
+
+def test_mamba_swap():
+    found = example("mamba_swap")
+    assert found["difference"] < 1e-4 and found["mixer"].log_rates.grad.all()
