@@ -19,6 +19,7 @@ from ckpd_fast.sessions.config import override
 from ckpd_fast.sessions.events import Reporter
 from ckpd_fast.sessions.images import Images
 from ckpd_fast.sessions.learner import Learner
+from ckpd_fast.sessions.meter import measure
 from ckpd_fast.sessions.session import _Session
 from ckpd_fast.sessions.step import Stepper
 
@@ -122,3 +123,21 @@ def test_session(figure, device, quick, state):
     assert len(record["layers"]) == 6
     for stage, seconds in record["stages"].items():
         figure(f"A session of {steps} steps after {len(state.classes)} classes: {stage}", seconds, "s")
+
+
+@pytest.mark.parametrize(("classes", "shots"), [(100, 5), (100, 50), (1000, 5)])
+def test_ten_times_the_images_and_classes(figure, device, quick, classes, shots):
+    """On a tiny backbone, so that the library's own bookkeeping would show if it grew faster than the job."""
+    if quick:
+        pytest.skip("left out of the quick form")
+    settings = {"backbone": {"name": "timm:test_vit", "image_size": 32, "pretrained": False}, "adapt.rank": 8}
+    learner = Learner("small", settings | {"base.steps": 0, "runtime.device": str(device)})
+    images = torch.randint(256, (classes * shots + 25, 3, 32, 32), dtype=torch.uint8)
+    base = [(image, index // shots) for index, image in enumerate(images[25:])]
+    with measure(device) as reading:
+        learner.learn(base)
+        learner.learn([(image, f"new {index // 5}") for index, image in enumerate(images[:25])])
+        assert learner.evaluate(base).images == len(base)
+    name = f"Learning {classes} classes of {shots} images, adding 5 and scoring, on a tiny backbone"
+    figure(f"{name}: time", reading.seconds, "s")
+    figure(f"{name}: peak memory", (reading.peak_bytes or 0) / 1e6, "MB")

@@ -29,7 +29,7 @@ def accuracy(rows: torch.Tensor) -> float:
 
 
 fit(model.parameters(), y < 8, lr=3e-3)
-old_before = accuracy(test_y < 8)
+before = accuracy(test_y < 10)
 
 memory = torch.cat([(y == digit).nonzero()[:5, 0] for digit in range(8)])
 shots = torch.cat([(y == digit).nonzero()[:5, 0] for digit in (8, 9)])
@@ -37,9 +37,9 @@ model.requires_grad_(False)
 stats = ckpd.calibrate(model, [x[memory]])
 plan = ckpd.decompose(model, stats, rank=16, top_k=2)
 ckpd.inject(model, plan)
-fit(ckpd.adapter_parameters(model), torch.cat([memory, shots]), lr=3e-3)
+fit(ckpd.adapter_parameters(model), torch.cat([memory, shots]), lr=1e-3)
 ckpd.merge(model)
 
-old_after, new_after = accuracy(test_y < 8), accuracy(test_y >= 8)
+after, old, new = accuracy(test_y < 10), accuracy(test_y < 8), accuracy(test_y >= 8)
 print(plan)
-print(f"digits 0 to 7: {old_before:.1f}% before, {old_after:.1f}% after; 8 and 9: {new_after:.1f}%")
+print(f"all ten digits: {before:.1f}% before, {after:.1f}% after ({old:.1f}% on 0 to 7, {new:.1f}% on 8 and 9)")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 from ckpd_fast.kernels.tiles import dot, load, span
 
@@ -18,10 +19,11 @@ _FUSED_RANK = 256
 
 @triton.jit
 def merge_kernel(
-    out, frozen, b, a, d_out, d_in,
-    out_0, out_1, frozen_0, frozen_1, b_0, b_1, a_0, a_1,
+    out: tensor, frozen: tensor, b: tensor, a: tensor, d_out: tensor, d_in: tensor,
+    out_0: tensor, out_1: tensor, frozen_0: tensor, frozen_1: tensor, b_0: tensor, b_1: tensor, a_0: tensor,
+    a_1: tensor,
     RANK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One tile of W' + BA, summed in fp32 and rounded once."""
     across = tl.cdiv(d_in, TILE)
     outs, ins = span(tl.program_id(0) // across, TILE), span(tl.program_id(0) % across, TILE)
@@ -36,10 +38,12 @@ def merge_kernel(
 
 @triton.jit(do_not_specialize=["n_tokens"])
 def fused_kernel(
-    y, x, frozen, b, a, bias, n_tokens, d_out, rank,
-    x_0, x_1, frozen_0, frozen_1, b_0, b_1, a_0, a_1, bias_0,
+    y: tensor, x: tensor, frozen: tensor, b: tensor, a: tensor, bias: tensor, n_tokens: tensor, d_out: tensor,
+    rank: tensor,
+    x_0: tensor, x_1: tensor, frozen_0: tensor, frozen_1: tensor, b_0: tensor, b_1: tensor, a_0: tensor, a_1: tensor,
+    bias_0: tensor,
     D_IN: tl.constexpr, RANKS: tl.constexpr, TOKENS: tl.constexpr, OUTS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One tile of y. A single pass over x gives x W'ᵀ and x Aᵀ; W' + BA is never formed."""
     outs, tokens, ranks = span(tl.program_id(0), OUTS), span(tl.program_id(1), TOKENS), span(0, RANKS)
     dtype = y.dtype.element_ty

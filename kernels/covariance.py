@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 from ckpd_fast.kernels.tiles import dot, load, processors, span
 
@@ -17,7 +18,7 @@ _MIN_ROWS_A_SPLIT = 256
 
 
 @triton.jit
-def _position(tile, d_in, SYMMETRIC: tl.constexpr, TILE: tl.constexpr):
+def _position(tile: tensor, d_in: tensor, SYMMETRIC: tl.constexpr, TILE: tl.constexpr) -> tuple[tensor, tensor]:
     """The row and column of a tile; with SYMMETRIC, tiles are numbered along the rows of the lower triangle."""
     if SYMMETRIC:
         i = ((tl.sqrt(8.0 * tile + 1.0) - 1.0) * 0.5).to(tl.int32)
@@ -32,7 +33,10 @@ def _position(tile, d_in, SYMMETRIC: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _add(out, out_0, out_1, values, outs, ins, d_out, d_in, mirror):
+def _add(
+    out: tensor, out_0: tensor, out_1: tensor, values: tensor, outs: tensor, ins: tensor, d_out: tensor, d_in: tensor,
+    mirror: tensor,
+) -> None:  # fmt: skip
     """Add a block to `out`, and its transpose too if `mirror`."""
     inside = (outs[:, None] < d_out) & (ins[None, :] < d_in)
     here = out + outs[:, None] * out_0 + ins[None, :] * out_1
@@ -43,7 +47,10 @@ def _add(out, out_0, out_1, values, outs, ins, d_out, d_in, mirror):
 
 
 @triton.jit
-def _scaled(x, x_0, x_1, scale, rows, channels, stop, width, rows_an_image):
+def _scaled(
+    x: tensor, x_0: tensor, x_1: tensor, scale: tensor, rows: tensor, channels: tensor, stop: tensor, width: tensor,
+    rows_an_image: tensor,
+) -> tensor:  # fmt: skip
     values = load(x, x_0, x_1, rows, channels, stop, width)
     if scale is not None:
         # In fp32: a scaled value that was rounded to half precision again would lose bits, or overflow.
@@ -54,11 +61,11 @@ def _scaled(x, x_0, x_1, scale, rows, channels, stop, width, rows_an_image):
 
 @triton.jit(do_not_specialize=["n_rows", "rows_an_image", "steps", "tiles"])
 def product_kernel(
-    out, partial, squares, y, x, scale,
-    n_rows, rows_an_image, steps, tiles, d_out, d_in,
-    out_0, out_1, y_0, y_1, x_0, x_1,
+    out: tensor, partial: tensor, squares: tensor, y: tensor, x: tensor, scale: tensor,
+    n_rows: tensor, rows_an_image: tensor, steps: tensor, tiles: tensor, d_out: tensor, d_in: tensor,
+    out_0: tensor, out_1: tensor, y_0: tensor, y_1: tensor, x_0: tensor, x_1: tensor,
     SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One tile of yᵀx over one split of the rows. Programs past the last tile sum the squares of a strip of x."""
     tile, split = tl.program_id(0), tl.program_id(1)
     first = split.to(tl.int64) * steps * ROWS + tl.arange(0, ROWS)
@@ -87,9 +94,9 @@ def product_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def reduce_kernel(
-    out, partial, splits, d_out, d_in, out_0, out_1,
+    out: tensor, partial: tensor, splits: tensor, d_out: tensor, d_in: tensor, out_0: tensor, out_1: tensor,
     SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Add ROWS rows of one tile's partial sums to `out`."""
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     rows, columns = span(tl.program_id(1), ROWS), tl.arange(0, TILE)

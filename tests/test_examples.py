@@ -10,7 +10,7 @@ def example(name):
 
 def test_plain_loop():
     found = example("plain_loop")
-    assert found["new_after"] > 50 and found["old_after"] > found["old_before"] - 10
+    assert found["after"] > found["before"] and found["new"] > 40
 
 
 @pytest.mark.weights

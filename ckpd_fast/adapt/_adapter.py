@@ -56,7 +56,7 @@ class Adapter(nn.Module):
 
         The input is out of reach here, so dropout removes the same input channels from every row of the call.
         """
-        a = self.a
+        a: Tensor = self.a
         if self.training and self.dropout:
             a = a * F.dropout(a.new_ones(a.shape[1]), self.dropout)
         with torch.autocast(a.device.type, enabled=False):
@@ -89,7 +89,7 @@ def detach(layer: Layer) -> None:
 
 
 def _reclass(module: nn.Module) -> None:
-    base = getattr(type(module), "_unadapted", type(module))
+    base: type = getattr(type(module), "_unadapted", type(module))
     adapted = tuple(key.removesuffix(_SUFFIX) for key, child in module._modules.items() if isinstance(child, Adapter))
     module.__class__ = _adapted_class(base, adapted) if adapted else base
 
@@ -109,7 +109,7 @@ def _adapted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type[n
     return type(f"Adapted{base.__name__}", (base,), members)
 
 
-def _blank(base: type[nn.Module], attributes: tuple[str, ...]) -> nn.Module:
+def _blank(base: type, attributes: tuple[str, ...]) -> nn.Module:
     return object.__new__(_adapted_class(base, attributes))
 
 

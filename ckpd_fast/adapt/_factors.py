@@ -37,7 +37,8 @@ def _product_dtype(weight: Tensor) -> torch.dtype:
 
     A nearly square W has a σ_min below float32's rounding of the product, and a GPU may run float32 as TF32.
     """
-    full_precision = weight.device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    full_precision = weight.device.type == "cpu" and precision in ("none", "ieee")
     return factor_dtype(weight) if full_precision and weight.shape[0] >= 2 * weight.shape[1] else torch.float64
 
 

@@ -55,7 +55,7 @@ def choose(op: str, requested: str, device: torch.device, candidates: Mapping[st
 def _fastest(op: str, device: torch.device, candidates: Mapping[str, Refusal]) -> Choice:
     if _reference_only:
         return Choice(REFERENCE, "inside reference_only()")
-    passed_over = []
+    passed_over: list[str] = []
     for name, refuse in candidates.items():
         refusal = _disabled.get((op, name, device.type)) or refuse()
         if refusal is None:

@@ -91,7 +91,10 @@ def run_native(
 
 
 def _runs_native(x: Tensor, taps: Tensor, backend: str) -> bool:
-    candidates = {NATIVE: partial(_native.refusal, x, taps), _mamba.MAMBA: _mamba.only_on_request}
+    candidates: dict[str, _backends.Refusal] = {
+        NATIVE: partial(_native.refusal, x, taps),
+        _mamba.MAMBA: _mamba.only_on_request,
+    }
     return _backends.choose("causal_conv1d", backend, x.device, candidates) == NATIVE
 
 

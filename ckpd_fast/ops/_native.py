@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-import ckpd_fast
 from ckpd_fast.ops import _abi
 
 NATIVE = "native"
@@ -77,7 +76,7 @@ def locate(device_type: str) -> Path | None:
     """The installed library for `"cpu"` or `"cuda"`, if it was built."""
     # After an editable install the sources are in the checkout, but the libraries are in site-packages.
     installed = (Path(str(found.locate_file("ckpd_fast"))) for found in distributions(name="ckpd_fast"))
-    folders = chain(map(Path, ckpd_fast.__path__), installed)
+    folders = chain([Path(__file__).parents[1]], installed)
     return next((path for folder in folders if (path := folder / "lib" / f"libckpd_{device_type}.so").is_file()), None)
 
 

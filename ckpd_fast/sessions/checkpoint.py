@@ -23,7 +23,7 @@ class Checkpoint:
     resume: bool
 
     def save(self, stepper: Stepper, step: int) -> None:
-        tensors = {f"parameter/{index}": parameter for index, parameter in enumerate(stepper.parameters)}
+        tensors: dict[str, Tensor] = {f"parameter/{index}": value for index, value in enumerate(stepper.parameters)}
         for index, state in stepper.optimizer.state_dict()["state"].items():
             tensors |= _files.prefixed(f"optimizer/{index}", state)
         _files.write(self.path, _KIND, {"identity": self.identity, "step": step}, tensors)

@@ -35,7 +35,7 @@ def run_session(
     with torch.random.fork_rng(range(torch.cuda.device_count() * (state.device.type == "cuda"))), torch.enable_grad():
         session = _Session(state, images, len(new_classes), reporter)
         identity = _identity(state, images)
-        session.train(checkpoint and Checkpoint(checkpoint, identity, resume))
+        session.train(Checkpoint(checkpoint, identity, resume) if checkpoint else None)
         trained = adapt.merge(session.classifier.backbone)
         session.remember()
     record = {"id": identity, "images": len(images), "digest": images.digest, "new_classes": new_classes}

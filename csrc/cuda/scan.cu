@@ -6,9 +6,15 @@ namespace {
 
 // Patch channels and states; threads along each; steps in a chunk; blocks on an SM.
 // With few states, small patches keep enough threads busy. With many, large ones save shared-memory traffic.
-using FewStates = Shape<2, 2, 16, 8, 16, 3>;
+using FewStatesForward = Shape<2, 2, 16, 8, 16, 3>;
+using FewStatesBackward = Shape<2, 4, 16, 4, 8, 4>;
 using ManyStatesForward = Shape<4, 8, 8, 16, 8, 3>;
 using ManyStatesBackward = Shape<4, 4, 8, 16, 8, 2>;
+
+// An A100 has 164 KB of shared memory on each SM, and keeps 1 KB of it for each block.
+template <typename S>
+constexpr bool kAllResident = S::kResident * (sizeof(BackwardShared<S>) + 1024) <= 164 * 1024;
+static_assert(kAllResident<FewStatesBackward> && kAllResident<ManyStatesBackward>);
 
 struct Variant {
     void (*kernel)(ckpd_scan);
@@ -35,9 +41,9 @@ const char* with_variant(const ckpd_scan& s, Body body) {
         // The larger tile wins once the states fill more than half of it.
         if (s.backward)
             return body(s.states > ManyStatesBackward::kStates / 2 ? backward_variant<ManyStatesBackward, T>(s)
-                                                                   : backward_variant<FewStates, T>(s));
+                                                                   : backward_variant<FewStatesBackward, T>(s));
         return body(s.states > ManyStatesForward::kStates / 2 ? forward_variant<ManyStatesForward, T>(s)
-                                                              : forward_variant<FewStates, T>(s));
+                                                              : forward_variant<FewStatesForward, T>(s));
     });
 }
 

@@ -18,6 +18,10 @@ struct BackwardShared {
     // Each porter's own, kept out of the registers that the replayed states need.
     float2 u_slope[S::kCarriedChannels][S::kThreads];  // slope = d step / d delta
     float2 dD_dbias[S::kCarriedChannels][S::kThreads];
+    float skip[S::kCarriedChannels][S::kThreads];
+    int tokens[2][S::kThreads];  // of the chunk in hand, for the channels and for the states
+    // Read anew after each barrier, so that the compiler cannot fill the registers with addresses derived from it.
+    Tile<S> tile;
 };
 
 template <typename S>
@@ -33,15 +37,17 @@ public:
 
     CKPD_DEVICE void run() {
         const int last = (s.length - 1) / S::kSteps;
+        porter.each([&](int i) {
+            shared.dD_dbias[i][threadIdx.x] = {};
+            shared.skip[i][threadIdx.x] = porter.skip[i];
+        });
         record_checkpoints(last);
 
         worker.fill(dA, 0.f);
         worker.fill(g, 0.f);
         if (s.state) worker.each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { g[c][n] = s.state[at]; });
-        porter.each([&](int i) { shared.dD_dbias[i][threadIdx.x] = {}; });
         fetch_gradient();
         CKPD_ROLLED for (int chunk = last; chunk >= 0; --chunk) {
-            const auto tokens = fetched.tokens;
             stage();
             __syncthreads();
             reverse_steps();
@@ -51,8 +57,8 @@ public:
                 worker.each([&](int c, int n) { start[c][n] = checkpoint(chunk - 1, c, n); });
             }
             __syncthreads();
-            finish_channels(tokens.of_channels);
-            finish_states(tokens.of_states);
+            finish_channels(shared.tokens[0][threadIdx.x]);
+            finish_states(shared.tokens[1][threadIdx.x]);
         }
         finish_parameters();
     }
@@ -98,6 +104,8 @@ private:
 
     CKPD_DEVICE void stage() {
         porter.stage(fetched, shared.operands);
+        shared.tokens[0][threadIdx.x] = fetched.tokens.of_channels;
+        shared.tokens[1][threadIdx.x] = fetched.tokens.of_states;
         float dy[S::kCarriedChannels];
         porter.each([&](int i) { dy[i] = float(dout[i]); });
         if (s.z.data) {
@@ -166,7 +174,7 @@ private:
             const auto [ddrive, dexponent] = sum<S::kStateThreads>(&shared.by_channel[t][channel], S::kChannels);
             const auto [u, slope] = shared.u_slope[i][threadIdx.x];
             const float dy = shared.dy[t][channel];
-            du[i] = ddrive * shared.operands.step_drive[t][channel].x + dy * porter.skip[i];
+            du[i] = ddrive * shared.operands.step_drive[t][channel].x + dy * shared.skip[i][threadIdx.x];
             ddelta[i] = (dexponent * kLn2 + ddrive * u) * slope;
             float2& totals = shared.dD_dbias[i][threadIdx.x];
             totals = {totals.x + dy * u, totals.y + ddelta[i]};
@@ -210,7 +218,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident) scan_backward(const
     auto& shared = *reinterpret_cast<BackwardShared<S>*>(shared_memory());
     const unsigned tasks = count_tasks<S>(s);
     CKPD_ROLLED for (unsigned task = blockIdx.x; task < tasks; task += gridDim.x)
-        Tile<S>::for_each(s, task, [&](const Tile<S>& tile) { TileGradients<S, T>(s, tile, shared).run(); });
+        Tile<S>::for_each(s, task, [&](const Tile<S>& tile) {
+            if (!threadIdx.x) shared.tile = tile;
+            __syncthreads();
+            TileGradients<S, T>(s, shared.tile, shared).run();
+        });
 }
 
 }  // namespace

@@ -117,7 +117,7 @@ class Backbone(nn.Module, ABC):
         stages = [stem, *(list(block.parameters()) for block in self.blocks)]
         return next((i for i, stage in enumerate(stages) if any(p.requires_grad for p in stage)), len(stages))
 
-    def _stem_parameters(self) -> list[nn.Parameter]:
+    def _stem_parameters(self) -> list[Tensor]:
         # Found through autograd: the libraries keep unused parameters there (a mask token), which DDP cannot train.
         frozen = [p.requires_grad_(True) for p in self.parameters() if not p.requires_grad]
         with torch.enable_grad():

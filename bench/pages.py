@@ -1,0 +1,180 @@
+"""Rewrites every table and plot in the docs from the stored results: `python -m bench.pages`.
+
+A page holds `<!-- NAME -->`, the generated text, and `<!-- end -->`.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench.targets import TARGETS
+from ckpd_fast.report import plots, tables
+from ckpd_fast.report.formats import Table, markdown
+from ckpd_fast.report.groups import group_runs
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "bench/results"
+SUITES = ("decomposition", "covariance", "adapter", "scan", "session")
+
+
+def read(pattern):
+    return {path.stem: json.loads(path.read_bytes()) for path in sorted(RESULTS.glob(pattern))}
+
+
+def suites():
+    full = [suite for suite in read("*.json").values() if not suite["quick"]]
+    return sorted(full, key=lambda suite: (suite["machine"], SUITES.index(suite["suite"])))
+
+
+def table(header, rows):
+    return markdown(Table("", header, [[str(cell) for cell in row] for row in rows]))
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def measured(key, suite):
+    """Each case's value for a target. Where several peers name it, the fastest counts."""
+    for case in suite["cases"]:
+        if times := [peer["seconds"] for peer in case["peers"].values() if peer["target"] == key]:
+            ratio = min(times) / case["ours"]["seconds"]
+            yield 1 / ratio if TARGETS[key].kind == "time" else ratio
+    yield from (figure["value"] for figure in suite["figures"] if figure["target"] == key)
+
+
+def results_for(key, device):
+    return [value for suite in suites() if suite["device"] == device for value in measured(key, suite)]
+
+
+def span(values, unit):
+    return " to ".join(dict.fromkeys(number(value) for value in (min(values), max(values)))) + unit
+
+
+def targets():
+    rows = []
+    for key, target in TARGETS.items():
+        row = [target.work, target.against.replace("`", "")]
+        for device, bound in (("cpu", target.cpu), ("cuda", target.gpu)):
+            if bound is None:
+                row += ["", ""]
+                continue
+            values, faster = results_for(key, device), target.kind == "speedup"
+            misses = sum(value < bound if faster else value > bound for value in values)
+            verdict = (
+                "" if not misses else ", missed" if misses == len(values) else f", missed in {misses} of {len(values)}"
+            )
+            result = span(values, target.unit) + verdict if values else "not measured"
+            row += [f"{'≥' if faster else '≤'} {bound:g}{target.unit}", result]
+        rows.append(row)
+    return table(["Work", "Against", "CPU target", "CPU", "GPU target", "GPU"], rows)
+
+
+def timing(record):
+    memory = "" if record["peak_bytes"] is None else number(record["peak_bytes"] / 1e6)
+    return [number(record["seconds"] * 1e3), number(record["cold_seconds"] * 1e3), memory]
+
+
+def cases():
+    parts = []
+    for suite in suites():
+        torch_version = suite["environment"]["versions"]["torch"]
+        parts.append(f"### {suite['suite'].capitalize()}: {suite['machine']}\n")
+        parts.append(f"torch {torch_version}, commit `{suite['commit']}`.\n")
+        rows = []
+        for case in suite["cases"]:
+            ceiling = case["ceiling"] and f"{case['ceiling']['share']:.0%} of {case['ceiling']['kind']}"
+            rows.append([case["case"], "ours", *timing(case["ours"]), "", ceiling or ""])
+            for name, peer in case["peers"].items():
+                rows.append(["", name, *timing(peer), number(peer["seconds"] / case["ours"]["seconds"]) + "×", ""])
+        if rows:
+            parts.append(table(["Case", "Who", "ms", "Cold ms", "Peak MB", "Time over ours", "Ceiling"], rows))
+        if figures := [[f["name"], f"{number(f['value'])} {f['unit']}".strip()] for f in suite["figures"]]:
+            parts.append(table(["Figure", "Value"], figures))
+    return "\n".join(parts)
+
+
+def compiled(name, keys):
+    """One row for each kernel, with the figures of both architectures side by side."""
+    rows = {}
+    for kernel in read("compiled/*.json")[name]["kernels"]:
+        figures = {key: value for key, value in kernel.items() if key not in (*keys, "architecture")}
+        rows.setdefault(tuple(kernel[key] for key in keys), []).append(figures)
+    header = [key.replace("_", " ").capitalize() for key in (*keys, *figures)]
+    return table(header, [[*key, *(f"{a[f]} / {b[f]}".strip(" /") for f in a)] for key, (a, b) in rows.items()])
+
+
+def runs(folder):
+    return group_runs(read(f"experiments/{folder}/*.json"))
+
+
+def headline():
+    rows = [
+        [TARGETS[key].work, TARGETS[key].against.replace("`", ""), span(values, "×")]
+        for key in HEADLINE
+        if (values := results_for(key, "cpu"))
+    ]
+    return table(["Work", "Against", "Faster by"], rows)
+
+
+HEADLINE = ("replay+decomposition", "replay+decomposition bf16", "covariance", "scan short", "scan long", "step")
+BLOCKS = {
+    "headline": headline,
+    "targets": targets,
+    "cases": cases,
+    "cuda scan": lambda: compiled("scan", ("pass", "tile_states", "dtype")),
+    "triton": lambda: compiled("triton", ("case", "kernel")),
+    "test": lambda: markdown(tables.summary(runs("test"))),
+    "methods": lambda: markdown(tables.summary(runs("methods"))),
+    "transfer": lambda: markdown(tables.summary(runs("transfer"))),
+    "validation": lambda: markdown(tables.summary(runs("validation"))),
+    "validation time": lambda: markdown(tables.time_by_stage(runs("validation"))),
+    "cost": lambda: markdown(tables.cost(runs("full-size"))),
+}
+
+
+def refreshed(text):
+    return re.sub(
+        r"(<!-- (?!end )([\w ]+) -->\n).*?(<!-- end -->)", lambda m: m[1] + BLOCKS[m[2]]() + m[3], text, flags=re.S
+    )
+
+
+def pages():
+    return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def speed_plot():
+    bars = [
+        (f"{target.work}\nagainst {target.against.replace('`', '')}", min(values), bound, device)
+        for key, target in TARGETS.items()
+        for device, bound in (("cpu", target.cpu), ("cuda", target.gpu))
+        if target.kind == "speedup" and bound and (values := results_for(key, device))
+    ]
+    labels, speedups, bounds, devices = zip(*bars, strict=True)
+    figure = Figure((9, 1 + 0.48 * len(bars)), layout="constrained")
+    axes, rows = figure.subplots(), range(len(bars))
+    drawn = axes.barh(
+        rows, speedups, color=["C0" if device == "cpu" else "C2" for device in devices], alpha=0.8, log=True
+    )
+    axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], label_type="center")
+    axes.scatter(bounds, rows, marker="|", s=400, color="black", label="target", zorder=3)
+    axes.set_yticks(
+        rows, [f"{'CPU' if d == 'cpu' else 'GPU'}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
+    )
+    axes.set(xlabel="times as fast as the peer, in our worst case", xlim=(0.7, None))
+    axes.invert_yaxis()
+    axes.legend(frameon=False, markerscale=0.6)
+    return figure
+
+
+def main():
+    for page in pages():
+        page.write_text(refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")
+    plots.save(speed_plot(), ROOT / "docs/speed.png")
+    plots.save(plots.accuracy_curves(runs("test")), ROOT / "docs/accuracy.png")
+
+
+if __name__ == "__main__":
+    main()
