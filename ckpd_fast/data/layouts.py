@@ -103,6 +103,8 @@ def _cub(folder: Path) -> tuple[list[Sample], list[Sample]]:
         rows = [(number, line.split(maxsplit=1)) for number, line in numbered_lines(folder / name)]
         if short := [number for number, cells in rows if len(cells) != 2]:
             raise ValueError(f"{folder / name}, line {short[0]}: expected an image number and a value")
+        if not rows:
+            raise ValueError(f"{folder / name} is empty")
         return {cells[0]: cells[1] for _, cells in rows}
 
     is_train = table("train_test_split.txt")
@@ -140,4 +142,6 @@ def _listed(table: Path, images: Path) -> list[Sample]:
             samples.append(Sample(path, normal(row["label"]), str(path)))
     if not header:
         raise ValueError(f"{table} has no header with the columns filename and label")
+    if not samples:
+        raise ValueError(f"{table} lists no images")
     return samples

@@ -89,7 +89,6 @@ class _Session:
         self.feed.fill_cache(self.reporter)
         if self.classifier.head.uses_means:
             self._keep_means(memory.first_of_each_class(self.images.labels, _STARTING_IMAGES))
-        before = self._replayed() if self.old and self.changes_backbone and config.adapt.drift else None
 
         is_base = torch.arange(self.old) < self.classifier.head.base_classes
         pool = torch.repeat_interleave(torch.where(is_base, config.session.base_weight, config.session.novel_weight))
@@ -104,9 +103,6 @@ class _Session:
             checkpoint=checkpoint,
             checkpoint_seconds=config.runtime.checkpoint_seconds,
         )
-        if before is not None:
-            # An old class's mean is taken to have moved as its one stored image has.
-            self.classifier.memory.means[: self.old] += config.adapt.drift * (self._replayed() - before)
 
     def remember(self) -> None:
         self._keep_means(torch.arange(len(self.images)))
@@ -128,17 +124,6 @@ class _Session:
     def _keep_means(self, chosen: Tensor) -> None:
         size = self.config.runtime.micro_batch
         memory.keep_means(self.classifier, self._summarise, self.images.labels, chosen, size, self.reporter)
-
-    def _replayed(self) -> Tensor:
-        # In eval mode, or adapter dropout would show as drift.
-        dropping = [module for module in self.classifier.backbone.modules() if module.training]
-        self.classifier.backbone.eval()
-        with self.reporter.stage("remember"), torch.no_grad():
-            numbers = len(self.images) + torch.arange(self.old)
-            summaries = torch.cat([self._summarise(chunk) for chunk in numbers.split(self.config.runtime.micro_batch)])
-        for module in dropping:
-            module.train()
-        return summaries
 
     def _summarise(self, numbers: Tensor) -> Tensor:
         x = self.feed.fixed(numbers)

@@ -54,7 +54,6 @@ class AdaptSettings(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     scaling: Literal["paper", "max"] = "paper"
     damping: NonNegativeFloat = 0.01
-    drift: Share = 0.0
 
 
 class RuntimeSettings(Settings):

@@ -104,6 +104,7 @@ def test_cifar_downloads_itself(tmp_path, monkeypatch):
         ({"sessions": [range(20), (20, 0)]}, r"session_2.txt, line 2: .* also listed in .*session_1.txt, line 1"),
         ({"sessions": [range(19), (20, 19)]}, "its class 'b' belongs to session_1.txt"),
         ({"sessions": [range(20), ()]}, "session_2.txt lists no images"),
+        ({"layout": mini, "test": []}, "test.csv lists no images"),
         ({"layout": mini, "test": TEST[:3]}, "no test image for the class 'd'"),
     ],
 )

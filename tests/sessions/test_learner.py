@@ -74,7 +74,7 @@ def test_accumulation_and_caching_change_nothing(recipes, change, views):
 
 
 def test_classes_of_any_size_from_a_single_base_class(recipes):
-    learner = ckpd.Learner(recipes["prototype"], {"adapt.drift": 0.5, "runtime.precision": "bf16"})
+    learner = ckpd.Learner(recipes["prototype"], {"runtime.precision": "bf16"})
     learner.learn(pairs("a", 1))
     learner.learn(pairs("b", 2) + pairs("c", 500))
     assert learner.evaluate(pairs("bc", 3, first=600)).accuracy == 100
