@@ -93,3 +93,12 @@ def test_missing_weights_are_never_left_random(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(ValueError, match="its checkpoint lacks"):
         load_backbone(name)
+
+
+def test_random_weights_download_nothing_and_keep_the_tags_settings(monkeypatch):
+    import open_clip
+
+    monkeypatch.setattr(open_clip.factory, "download_pretrained", lambda *_, **__: pytest.fail("downloaded"))
+    assert load_backbone("open_clip:ViT-B-32/openai", 32, pretrained=False).spec.architecture["quick_gelu"]
+    monkeypatch.setattr(open_clip, "get_pretrained_cfg", lambda *_: {"mean": (0.1, 0.2, 0.3), "url": "unused"})
+    assert load_backbone("open_clip:ViT-S-32-alt/tag", 32, pretrained=False).spec.mean == [0.1, 0.2, 0.3]

@@ -79,12 +79,15 @@ def _create(source: str, image_size: int | None, pretrained: bool) -> tuple[Any,
     config = open_clip.get_model_config(model)
     if config is None:
         raise ValueError(f"open_clip has no model {model!r}")
+    tagged = dict(open_clip.get_pretrained_cfg(model, tag)) if tag else {}
     # open_clip only warns when weights trained with QuickGELU (OpenAI's) meet a GELU architecture.
-    if tag and open_clip.get_pretrained_cfg(model, tag).get("quick_gelu"):
+    if tagged.get("quick_gelu"):
         config["quick_gelu"] = True
     clip = open_clip.create_model(
         model,
-        pretrained=tag or None,
+        # Given a tag, open_clip downloads its weights even when told not to load them.
+        pretrained=tag if tag and pretrained else None,
+        force_preprocess_cfg=tagged,
         load_weights=pretrained,
         require_pretrained=pretrained,
         force_quick_gelu=config.get("quick_gelu", False),
