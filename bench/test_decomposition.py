@@ -149,7 +149,8 @@ def test_against_peft(compare, figure, device, work, stats):
 
 def test_decomposition(compare, figure, device, work, stats):
     matrices = [
-        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01).float() for name in work.layers
+        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01, False).float()
+        for name in work.layers
     ]
 
     def loop(driver=None):

@@ -63,17 +63,20 @@ def decompose(
     _check_weights(weights, stats)
     solver = pick_solver("auto", next(iter(weights.values())).device)
 
-    def over(names: Sequence[str], method: str, solve: Callable[[list[str], list[Tensor]], list[T]]) -> list[T]:
+    def over(names: Sequence[str], scoring: bool, solve: Callable[[list[str], list[Tensor]], list[T]]) -> list[T]:
+        def matrix(name: str) -> Tensor:
+            return _factors.weighted("ckpd" if scoring else method, name, weights[name], stats, damping, scoring)
+
         def work(share: list[str]) -> list[T]:
             def solve_batch(indices: list[int]) -> list[T]:
                 batch = [share[index] for index in indices]
-                return solve(batch, [_factors.weighted(method, name, weights[name], stats, damping) for name in batch])
+                return solve(batch, [matrix(name) for name in batch])
 
             return linalg.map_batches(solve_batch, [weights[name] for name in share], int(memory_budget))
 
         return _distributed.divide(work, names, layers) if distributed else work(list(names))
 
-    spectra = over(list(layers), "ckpd", lambda _, matrices: solver.singular_values(matrices))
+    spectra = over(list(layers), scoring=True, solve=lambda _, matrices: solver.singular_values(matrices))
     curves = {name: _select.score_curve(s, select == "energy") for name, s in zip(layers, spectra, strict=True)}
     scores = {name: float(curve[rank - 1]) for name, curve in curves.items()}
     selected = sorted(eligible, key=scores.__getitem__)[:count]
@@ -91,7 +94,7 @@ def decompose(
         generator = torch.Generator().manual_seed(seed)
         pairs = [_factors.lora(weights[name], ranks[name], generator) for name in selected]
     else:
-        pairs = over(selected, method, factorise)
+        pairs = over(selected, scoring=False, solve=factorise)
     return Plan(
         scores=scores,
         selected=selected,

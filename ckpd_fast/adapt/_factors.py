@@ -11,8 +11,12 @@ def factor_dtype(weight: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
 
 
-def weighted(method: str, name: str, weight: Tensor, stats: Statistics, damping: float) -> Tensor:
-    """M, (d_out, d_in): W Ĉ for `"ckpd"`, W for `"svd"`, and W diag(√mean|X|) for `"asvd"`."""
+def weighted(method: str, name: str, weight: Tensor, stats: Statistics, damping: float, scoring: bool) -> Tensor:
+    """M, (d_out, d_in): W Ĉ for `"ckpd"`, W for `"svd"`, and W diag(√mean|X|) for `"asvd"`.
+
+    `scoring` says that only its singular values are wanted. Singular vectors always need W Ĉ in float64: they feel
+    the product's rounding divided by the gap between neighbouring values, which moves BA by up to 1e-2 in ViT-B.
+    """
     if method == "svd":
         return weight
     if method == "asvd":
@@ -21,7 +25,7 @@ def weighted(method: str, name: str, weight: Tensor, stats: Statistics, damping:
     if name in stats.cross:
         ridge = _ridge(stats.mean_square[name].to(weight.device), damping)
         return torch.addcmul(stats.cross[name].to(weight.device), weight, ridge)
-    dtype = _product_dtype(weight)
+    dtype = _scoring_dtype(weight) if scoring else torch.float64
     damped = stats.covariance[name].to(weight.device, dtype, copy=True)
     damped.diagonal().add_(_ridge(damped.diagonal().mean(), damping))
     return linear(weight.to(dtype), damped.T)
@@ -32,8 +36,8 @@ def _ridge(mean: Tensor, damping: float) -> Tensor:
     return torch.where(mean > 0, damping * mean, 1.0)
 
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    """Float32 for W Ĉ only where that is both faster and enough.
+def _scoring_dtype(weight: Tensor) -> torch.dtype:
+    """Float32 for the spectrum of W Ĉ only where that is both faster and enough.
 
     A nearly square W has a σ_min below float32's rounding of the product, and a GPU may run float32 as TF32.
     """

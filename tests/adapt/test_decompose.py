@@ -28,6 +28,15 @@ def test_factors_and_scores_are_the_papers(device):
     assert plan.selected == sorted(plan.scores, key=plan.scores.get)
 
 
+def test_a_dominant_input_direction_leaves_the_factors_exact():
+    model = nn.Sequential(nn.Linear(256, 512))
+    stats = ckpd.calibrate(model, [torch.randn(600, 256) + 300 * torch.randn(256)])
+    weight, damped = model[0].weight.detach().double(), stats.covariance["0"].double()
+    damped.diagonal().add_(1e-3 * damped.diagonal().mean())
+    u = torch.linalg.svd(weight @ damped, full_matrices=False).U[:, -32:]
+    assert distance(products(ckpd.decompose(model, stats, 32, 1, damping=1e-3))["0"], u @ u.T @ weight) < 2e-4
+
+
 @pytest.mark.parametrize("shape", [(20, 12), (8, 24)])
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
 def test_few_rows_a_dead_channel_and_any_scale(shape, scale):
