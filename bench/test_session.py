@@ -31,8 +31,8 @@ def pixels(first, classes, shots):
 
 @pytest.fixture(scope="module")
 def state(device):
-    """After a base session of no steps. A CPU takes few classes and a small batch."""
-    rows, classes = (32, 60) if device.type == "cuda" else (2, 4)
+    """After a base session of no steps. A CPU takes few classes, and two rows: the peer's scan keeps 6 GB for each."""
+    rows, classes = (32, 60) if device.type == "cuda" else (1, 4)
     settings = {"backbone.pretrained": False, "base.epochs": 0, "runtime.device": str(device)}
     if not importlib.util.find_spec("open_clip"):
         settings["backbone.name"] = "timm:vit_base_patch16_224"
@@ -97,18 +97,18 @@ def test_step(compare, device, quick, state):
 
         return run
 
-    # The PyTorch loop keeps every state for its backward pass: 6 GB for each row.
+    # Without mamba-ssm a GPU cannot hold the peer's batch. Pieces slow the peer, so they do not count for the target.
     pieces = {"micro_batch": 2} if device.type == "cuda" and not importlib.util.find_spec("selective_scan_cuda") else {}
     baseline = stepper(True, precision="fp32", **pieces)
     peers = {
-        "eager fp32": Peer(baseline, "step", once=bool(pieces)),
+        f"eager fp32{', in pieces of 2' if pieces else ''}": Peer(baseline, None if pieces else "step", bool(pieces)),
         "ours in fp32": Peer(stepper(False, precision="fp32")),
     }
     if device.type == "cuda":
         compiled = Peer(stepper(True, precision="bf16", compile=True), "step compiled")
         peers["bf16, compiled"] = "needs mamba-ssm" if pieces else compiled
     compare(
-        f"One step: {schedule.batch} images and {schedule.means} mean maps",
+        f"One step (images: {schedule.batch}, mean maps: {schedule.means})",
         ours=stepper(False),
         error=lambda loss: abs(float(loss / baseline()) - 1),
         tolerance=2e-2,
