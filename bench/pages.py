@@ -158,12 +158,13 @@ def speed_plot():
     drawn = axes.barh(
         rows, speedups, color=["C0" if device == "cpu" else "C2" for device in devices], alpha=0.8, log=True
     )
-    axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], label_type="center")
+    axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], padding=4)
     axes.scatter(bounds, rows, marker="|", s=400, color="black", label="target", zorder=3)
     axes.set_yticks(
         rows, [f"{'CPU' if d == 'cpu' else 'GPU'}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
     )
-    axes.set(xlabel="times as fast as the peer, in our worst case", xlim=(0.7, None))
+    axes.set(xlabel="times as fast as the peer, in our worst case", xlim=(0.7, 2 * max(*speedups, *bounds)))
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.legend(frameon=False, markerscale=0.6)
     return figure
