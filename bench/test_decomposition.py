@@ -46,7 +46,7 @@ def work(device, quick):
 
 
 def float64_results(model, layers, batches):
-    """Each layer's BA and ASR by the paper's equations, with float64 from the covariance on."""
+    """Each layer's BA, ASR and two vectors beside the cut, by the paper's equations, in float64 from C on."""
     sums = dict.fromkeys(layers, 0)
 
     def add(name, _, inputs):
@@ -65,13 +65,25 @@ def float64_results(model, layers, batches):
         damped.diagonal().add_(0.01 * damped.diagonal().mean())
         u, s, vh = torch.linalg.svd(model.get_submodule(name).weight.double() @ damped, full_matrices=False)
         a = torch.cholesky_solve(vh[-RANK:].T, torch.linalg.cholesky(damped)).T
-        exact[name] = (u[:, -RANK:] * s[-RANK:] @ a).float(), float(s[-RANK] / s[-1])
+        cut = u[:, -RANK - 1 : -RANK + 1].float()
+        exact[name] = (u[:, -RANK:] * s[-RANK:] @ a).float(), float(s[-RANK] / s[-1]), cut
     return exact
 
 
-def worst_error(work, plan):
-    pairs = [(b @ a, work.exact[name][0]) for name, (b, a) in plan.factors.items()]
-    return max(float((found - exact).norm() / exact.norm()) for found, exact in pairs)
+def worst_error(work, plan, whole=False):
+    """The largest relative error of BA. Real weights are always judged on the whole of it.
+
+    Random ones can all but tie at the cut, and then the fp32 sums' last bits mix the two components beside it. Those
+    two are left out unless `whole`.
+    """
+    errors = []
+    for name, (b, a) in plan.factors.items():
+        exact, _, cut = work.exact[name]
+        difference = b @ a - exact
+        if not (whole or work.real):
+            difference -= cut @ (cut.T @ difference)
+        errors.append(float(difference.norm() / exact.norm()))
+    return max(errors)
 
 
 def replay(work, precision="fp32", repeat=1):
@@ -87,7 +99,7 @@ def stats(work):
 def test_exactness_and_size(figure, work, stats):
     plan = ckpd.decompose(work.model, stats, RANK, None)
     error, asr_error = worst_error(work, plan), max(abs(plan.scores[n] / work.exact[n][1] - 1) for n in work.layers)
-    figure(f"Largest relative error of BA ({work.label})", error, "")
+    figure(f"Largest relative error of BA ({work.label})", worst_error(work, plan, whole=True), "")
     figure("Largest relative error of ASR", asr_error, "")
     figure("Size of the statistics", stats.nbytes / 1e6, "MB", work.target("statistics MB"))
     assert error < 5e-3 and asr_error < 0.01
@@ -131,7 +143,7 @@ def test_against_peft(compare, figure, device, work, stats):
     )
     if has_fast_bf16(device):
         plan = ckpd.decompose(work.model, replay(work, "bf16"), RANK, TOP_K)
-        error = worst_error(work, plan)
+        error = worst_error(work, plan, whole=True)
         figure("Largest relative error of the chosen layers' BA after a bf16 replay", error, "")
         assert all(plan.scores[name] == pytest.approx(work.exact[name][1], rel=0.01) for name in plan.selected)
         # Random weights have no gap in their spectra, so there rounding alone decides which components come last.
