@@ -163,7 +163,9 @@ def speed_plot():
     axes.set_yticks(
         rows, [f"{'CPU' if d == 'cpu' else 'GPU'}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
     )
-    axes.set(xlabel="times as fast as the peer, worst of the cases with a target", xlim=(0.7, 2 * max(*speedups, *bounds)))
+    axes.set(
+        xlabel="times as fast as the peer, in the worst case with a target", xlim=(0.7, 2 * max(*speedups, *bounds))
+    )
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.legend(frameon=False, markerscale=0.6)
