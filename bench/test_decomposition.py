@@ -161,7 +161,7 @@ def test_against_peft(compare, figure, device, work, stats):
 
 def test_decomposition(compare, figure, device, work, stats):
     matrices = [
-        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01, False).float()
+        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01, scoring=False).float()
         for name in work.layers
     ]
 

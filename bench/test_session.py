@@ -100,10 +100,11 @@ def test_step(compare, device, quick, state):
     # Without mamba-ssm a GPU cannot hold the peer's batch. Pieces slow the peer, so they do not count for the target.
     pieces = {"micro_batch": 2} if device.type == "cuda" and not importlib.util.find_spec("selective_scan_cuda") else {}
     baseline = stepper(True, precision="fp32", **pieces)
-    peers = {
-        f"eager fp32{', in pieces of 2' if pieces else ''}": Peer(baseline, None if pieces else "step", bool(pieces)),
-        "ours in fp32": Peer(stepper(False, precision="fp32")),
-    }
+    if pieces:
+        peers = {"eager fp32, in pieces of 2": Peer(baseline, once=True)}
+    else:
+        peers = {"eager fp32": Peer(baseline, "step")}
+    peers["ours in fp32"] = Peer(stepper(False, precision="fp32"))
     if device.type == "cuda":
         compiled = Peer(stepper(True, precision="bf16", compile=True), "step compiled")
         peers["bf16, compiled"] = "needs mamba-ssm" if pieces else compiled

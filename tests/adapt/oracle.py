@@ -25,9 +25,9 @@ def covariance(x, images):
     return rows.T @ rows / images
 
 
-def paper(weight, cov, rank):
+def paper(weight, cov, rank, damping=0.01):
     """B, A and ASR, through the inverse."""
-    damped = cov + 0.01 * cov.diagonal().mean() * torch.eye(len(cov)).to(cov)
+    damped = cov + damping * cov.diagonal().mean() * torch.eye(len(cov)).to(cov)
     u, s, vh = torch.linalg.svd(weight.detach().double() @ damped, full_matrices=False)
     root = s[-rank:].sqrt()
     return u[:, -rank:] * root, root[:, None] * torch.linalg.solve(damped, vh[-rank:].T).T, float(s[-rank] / s[-1])

@@ -31,10 +31,8 @@ def test_factors_and_scores_are_the_papers(device):
 def test_a_dominant_input_direction_leaves_the_factors_exact():
     model = nn.Sequential(nn.Linear(256, 512))
     stats = ckpd.calibrate(model, [torch.randn(600, 256) + 300 * torch.randn(256)])
-    weight, damped = model[0].weight.detach().double(), stats.covariance["0"].double()
-    damped.diagonal().add_(1e-3 * damped.diagonal().mean())
-    u = torch.linalg.svd(weight @ damped, full_matrices=False).U[:, -32:]
-    assert distance(products(ckpd.decompose(model, stats, 32, 1, damping=1e-3))["0"], u @ u.T @ weight) < 2e-4
+    b, a, _ = paper(model[0].weight, stats.covariance["0"].double(), 32, damping=1e-3)
+    assert distance(products(ckpd.decompose(model, stats, 32, 1, damping=1e-3))["0"], b @ a) < 2e-4
 
 
 @pytest.mark.parametrize("shape", [(20, 12), (8, 24)])
