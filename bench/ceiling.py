@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from ckpd_fast.ops._gemm import linear
-from ckpd_fast.sessions.meter import synchronize
+from ckpd_fast.experiments.meter import synchronize
+from ckpd_fast.ops.gemm import linear
 
 
 @cache

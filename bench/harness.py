@@ -46,9 +46,8 @@ import torch
 
 from bench import ceiling
 from bench.targets import TARGETS
-from ckpd_fast import ops
-from ckpd_fast.ops._backends import forget_choices
-from ckpd_fast.sessions.meter import measure, synchronize
+from ckpd_fast.experiments.meter import measure, synchronize
+from ckpd_fast.ops.backends import recording
 
 # A sample repeats the call for this long, so that the clock and the synchronisation do not count.
 _SAMPLE_SECONDS = 0.01
@@ -124,9 +123,9 @@ def race(
 ) -> dict[str, Any]:
     """What the `compare` fixture calls. The rounds take about `budget` seconds; `flops` are counted in `dtype`."""
     we = _Contender(ours if isinstance(ours, Peer) else Peer(ours), device)
-    forget_choices()
-    result = we.call()
-    backends = {op: choice.backend for op, choice in ops.last_choices().items()}
+    with recording() as choices:
+        result = we.call()
+    backends = {op: choice.backend for op, choice in choices.items()}
     measured_error = float(error(result))
     del result
     if not measured_error <= tolerance:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import triton
 
-from ckpd_fast.ops import _native
+from ckpd_fast.ops.bridges import libraries
 
 _KERNEL = re.compile(r"scan_(forward|backward)I\w*?ShapeI((?:Li\d+E)+)EE?(f|6__half|13__nv_bfloat16)E")
 _DTYPES = {"f": "float32", "6__half": "float16", "13__nv_bfloat16": "bfloat16"}
@@ -90,7 +90,7 @@ def count(library):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--library", type=Path, default=_native.locate("cuda"), help="default: the installed one")
+    parser.add_argument("--library", type=Path, default=libraries.locate("cuda"), help="default: the installed one")
     parser.add_argument("--store", type=Path, metavar="FILE", help="write the counts there, as JSON")
     arguments = parser.parse_args()
     if arguments.library is None:

@@ -8,9 +8,9 @@ from torch import nn
 
 import ckpd_fast as ckpd
 from bench.harness import Peer
-from ckpd_fast.ops._gemm import FastLinears
-from ckpd_fast.ops._probe import relative_error
-from ckpd_fast.sessions.world import autocast, has_fast_bf16
+from ckpd_fast.ops.gemm import FastLinears
+from ckpd_fast.ops.probe import relative_error
+from ckpd_fast.runtime import autocast, has_fast_bf16
 
 CASES = [(3072, 768, 128), (768, 3072, 256)]
 

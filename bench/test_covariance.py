@@ -5,8 +5,8 @@ import torch
 
 from bench.harness import Peer
 from ckpd_fast import ops
-from ckpd_fast.ops._probe import relative_error
-from ckpd_fast.sessions.world import has_fast_bf16
+from ckpd_fast.ops.probe import relative_error
+from ckpd_fast.runtime import has_fast_bf16
 
 TOKENS = 197
 

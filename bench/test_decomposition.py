@@ -16,11 +16,11 @@ import ckpd_fast as ckpd
 from bench.harness import Peer
 from bench.peers import Corda
 from bench.workloads import photographs, vit_b
-from ckpd_fast.adapt._factors import weighted
-from ckpd_fast.ops._gemm import FastLinears
-from ckpd_fast.sessions.meter import measure, synchronize
-from ckpd_fast.sessions.profiling import of_shapes
-from ckpd_fast.sessions.world import autocast, has_fast_bf16
+from ckpd_fast.adapt import Site
+from ckpd_fast.experiments.meter import measure, synchronize
+from ckpd_fast.experiments.profiling import of_shapes
+from ckpd_fast.ops.gemm import FastLinears
+from ckpd_fast.runtime import autocast, has_fast_bf16
 
 RANK, TOP_K = 128, 6
 
@@ -161,7 +161,7 @@ def test_against_peft(compare, figure, device, work, stats):
 
 def test_decomposition(compare, figure, device, work, stats):
     matrices = [
-        weighted("ckpd", name, work.model.get_submodule(name).weight, stats, 0.01, scoring=False).float()
+        Site(name, work.model.get_submodule(name).weight, stats, 0.01, torch.Generator()).weighted().float()
         for name in work.layers
     ]
 

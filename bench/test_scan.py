@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from bench.harness import Peer
 from bench.peers import loop_scan, reference_of
 from ckpd_fast import ops
-from ckpd_fast.ops._probe import relative_error
+from ckpd_fast.ops.probe import relative_error
 
 
 def mambapy_scan(u, delta, A, B, C, D, delta_bias):

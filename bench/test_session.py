@@ -13,15 +13,15 @@ from bench.harness import Peer
 from bench.peers import loop_scan
 from ckpd_fast import ops
 from ckpd_fast.adapt._adapter import Adapter
-from ckpd_fast.ops import _adapter
-from ckpd_fast.sessions.batches import Batches
-from ckpd_fast.sessions.config import override
-from ckpd_fast.sessions.events import Reporter
-from ckpd_fast.sessions.images import Images
-from ckpd_fast.sessions.learner import Learner
-from ckpd_fast.sessions.meter import measure
-from ckpd_fast.sessions.session import _Session
-from ckpd_fast.sessions.step import Stepper
+from ckpd_fast.config.loading import override
+from ckpd_fast.experiments.meter import measure
+from ckpd_fast.learner import Learner
+from ckpd_fast.ops.adapter import reference
+from ckpd_fast.training.batches import Batches
+from ckpd_fast.training.events import Reporter
+from ckpd_fast.training.pixels import Images
+from ckpd_fast.training.session import Session
+from ckpd_fast.training.step import Stepper
 
 
 def pixels(first, classes, shots):
@@ -66,7 +66,7 @@ def peer_scan_2d(u, delta, A, B, C, D, bias):
 @contextmanager
 def stock_pytorch():
     def three_matmuls(self, x, bias):
-        return _adapter.reference(x, self.frozen, self.b, self.a, bias)
+        return reference.forward(x, self.frozen, self.b, self.a, bias)
 
     with patch.object(ops, "selective_scan_2d", peer_scan_2d), patch.object(Adapter, "forward", three_matmuls):
         yield
@@ -76,7 +76,7 @@ def test_step(compare, device, quick, state):
     if quick and device.type == "cpu":
         pytest.skip("left out of the quick form")
     config = state.config
-    session = _Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
+    session = Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
     schedule = config.session
     batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(
         0
@@ -85,7 +85,7 @@ def test_step(compare, device, quick, state):
     def stepper(stock, **runtime):
         settings = config.runtime.model_copy(update=runtime)
         feed = copy.copy(session.feed)
-        feed._runtime = settings
+        feed._limits = settings
         step = Stepper(session.classifier, [dict(group) for group in session.groups], feed, schedule, settings)
 
         def run():

@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ckpd_fast._files import write_json
+from ckpd_fast.files import write_json
 from ckpd_fast.kernels import adapter, covariance
 
 

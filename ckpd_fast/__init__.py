@@ -6,7 +6,7 @@ from ckpd_fast import ops
 from ckpd_fast.adapt import Plan, Statistics, adapter_parameters, calibrate, decompose, inject, merge
 
 if TYPE_CHECKING:
-    from ckpd_fast.sessions.learner import Learner
+    from ckpd_fast.learner import Learner
 
 __version__ = "0.1.0"
 __all__ = ["Learner", "Plan", "Statistics", "adapter_parameters", "calibrate", "decompose", "inject", "merge", "ops"]
@@ -15,7 +15,7 @@ __all__ = ["Learner", "Plan", "Statistics", "adapter_parameters", "calibrate", "
 def __getattr__(name: str) -> Any:
     # Loaded on first use: those who only want the ops should not pay for Pillow and pydantic.
     if name == "Learner":
-        from ckpd_fast.sessions.learner import Learner
+        from ckpd_fast.learner import Learner
 
         return Learner
     raise AttributeError(f"module 'ckpd_fast' has no attribute {name!r}")

@@ -1,8 +1,7 @@
 """Streaming XᵀX and YᵀX with fp32 sums.
 
 The output has few tiles and the rows are many, so the rows are split among programs. Partial tiles go to a workspace
-and are added in a fixed order: there are no atomics, and repeats are bit-identical. Nothing is autotuned, because
-a trial run would add into the caller's running sum.
+and are added in a fixed order: there are no atomics, and repeats are bit-identical.
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 import torch
 
-from ckpd_fast.ops._probe import relative_error
+from ckpd_fast.ops.probe import relative_error
 
 FLOORS = {torch.float32: 4e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from ckpd_fast.ops import selfcheck
+
 pytest_plugins = ["tests.tiny"]
 
 if not torch.cuda.is_available():
@@ -23,3 +25,11 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def pardoned():
+    """Backends that the test makes fail their check are usable again afterwards."""
+    yield
+    for op, _ in selfcheck.OPS.values():
+        op.failed.clear()

@@ -1,9 +1,30 @@
-"""The method on any `nn.Module`: calibrate, decompose, inject, merge."""
+"""The method on any `nn.Module`: calibrate, decompose, inject, merge. Other packages import from here alone."""
 
 from ckpd_fast.adapt._calibrate import calibrate
 from ckpd_fast.adapt._decompose import decompose
-from ckpd_fast.adapt._inject import adapter_parameters, inject, merge
+from ckpd_fast.adapt._inject import adapter_parameters, inject, merge, train_adapters
+from ckpd_fast.adapt._layers import find_layers, match
+from ckpd_fast.adapt._methods import METHODS, Method, register_method
 from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._scores import SCORES, register_score
+from ckpd_fast.adapt._site import Site
 from ckpd_fast.adapt._statistics import Statistics
 
-__all__ = ["Plan", "Statistics", "adapter_parameters", "calibrate", "decompose", "inject", "merge"]
+__all__ = [
+    "METHODS",
+    "SCORES",
+    "Method",
+    "Plan",
+    "Site",
+    "Statistics",
+    "adapter_parameters",
+    "calibrate",
+    "decompose",
+    "find_layers",
+    "inject",
+    "match",
+    "merge",
+    "register_method",
+    "register_score",
+    "train_adapters",
+]

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpd_fast import ops
-from ckpd_fast.adapt._factors import factor_dtype
 from ckpd_fast.adapt._layers import Layer, is_conv1d
 from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._site import factor_dtype
 
 _SUFFIX = "_adapter"
 

@@ -1,23 +1,24 @@
 """The replay pass: one streaming forward pass that gathers each linear layer's input statistics."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckpd_fast.adapt import _distributed
-from ckpd_fast.adapt._batch import Batch
-from ckpd_fast.adapt._checks import METHODS, check_choice
+from ckpd_fast.adapt._arguments import check_choice
 from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, find_obstacles, match, refuse_named
+from ckpd_fast.adapt._methods import decomposing
+from ckpd_fast.adapt._model_call import Batch
 from ckpd_fast.adapt._observer import Observer
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt._sums import Key, Sums
+from ckpd_fast.adapt._undisturbed import undisturbed
 
 
 def calibrate(
@@ -39,12 +40,13 @@ def calibrate(
             that a dict's `attention_mask` marks as padding are left out.
         layers: Glob patterns over module names. By default, every linear layer.
         scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
-        method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|.
+        method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|, and for one of your own
+            every layer keeps its C.
         batch_dim: The input dimension that counts images: 1 for sequence-first inputs.
         distributed: Add up the statistics of all ranks. Each passes its own shard of `batches`, which may be empty.
     """
     check_choice("scaling", scaling, ("paper", "max"))
-    check_choice("method", method, METHODS)
+    how = decomposing(method)
     if batch_dim not in (0, 1):
         raise ValueError(f"batch_dim: expected 0 or 1, got {batch_dim!r}")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
@@ -59,7 +61,7 @@ def calibrate(
         raise ValueError(f"model: it has no linear layer that can be adapted{f': {skipped}' if skipped else ''}")
 
     with torch.inference_mode(False), torch.no_grad():
-        sums = Sums(per_image_max=scaling == "max", magnitudes=method == "asvd")
+        sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
         with _distributed.failing_together() if distributed else nullcontext():
             images = _replay(model, batches, watched, sums, batch_dim)
         totals = sums.totals
@@ -95,7 +97,7 @@ def _replay(model: nn.Module, batches: Iterable[Any], layers: Mapping[str, Layer
     sequence_first = batch_dim == 1 or any(not attention.batch_first for attention in attentions)
     observer = Observer(layers, sums)
     images = 0
-    with _undisturbed(model):
+    with undisturbed(model):
         for item in batches:
             sums.batch = batch = Batch.parse(item, device, batch_dim, sequence_first)
             if batch.images:
@@ -104,25 +106,6 @@ def _replay(model: nn.Module, batches: Iterable[Any], layers: Mapping[str, Layer
                 sums.flush()
                 images += batch.images
     return images
-
-
-@contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run in eval mode and eagerly, then restore each module's mode and the random state, which a DataLoader uses."""
-    modes = [(module, module.training) for module in model.modules()]
-    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(sorted(gpus), device_type="cuda"))
-        # Nothing can be compiled unless the compiler is loaded, and loading it takes seconds.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        try:
-            model.eval()
-            yield
-        finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
 
 
 def _check_finite(totals: Mapping[Key, Tensor]) -> None:

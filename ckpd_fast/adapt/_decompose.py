@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ckpd_fast import linalg
-from ckpd_fast.adapt import _distributed, _factors, _select
-from ckpd_fast.adapt._checks import METHODS, check_choice, check_count, check_type, listing
+from ckpd_fast.adapt import _distributed
+from ckpd_fast.adapt._arguments import check_count, check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, matches
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
+from ckpd_fast.adapt._methods import decomposing, split
 from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._scores import SCORES, Score, spread_ranks
+from ckpd_fast.adapt._site import Site, factor_dtype
 from ckpd_fast.adapt._statistics import Statistics
-from ckpd_fast.ops._svd import pick_solver
+from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD, map_batches
 
 T = TypeVar("T")
 
@@ -32,7 +35,7 @@ def decompose(
     damping: float = 0.01,
     seed: int = 0,
     distributed: bool = False,
-    memory_budget: int = linalg.DEFAULT_MEMORY_BUDGET,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
 ) -> Plan:
     """Score every candidate layer, choose `top_k` of them, and split off their least important components.
 
@@ -42,59 +45,63 @@ def decompose(
     Args:
         top_k: How many layers to adapt; None adapts every candidate. Not used when `select` is a list.
         method: Where the factors come from: `"ckpd"` (W Ĉ), `"svd"` (W), `"asvd"` (W scaled by the root of the mean
-            |X|) or `"lora"` (B = 0, A random). Scores always come from W Ĉ, so all methods adapt the same layers.
-        select: `"asr"` or `"energy"` for the lowest scores, `"uniform"` for even spacing, or a list of glob patterns.
+            |X|) or `"lora"` (B = 0, A random). It may be one that you registered. Scores always come from W Ĉ,
+            so all methods adapt the same layers.
+        select: `"asr"` or `"energy"` for the lowest scores, `"uniform"` for even spacing, a score that you
+            registered, or a list of glob patterns.
         adaptive_rank: Share the parameters of the chosen adapters among them so that their scores are level.
         seed: For LoRA's A.
         distributed: Divide the layers among the ranks. All pass the same statistics and get the same plan.
         memory_budget: Bytes of scratch memory for one batch of layers. A layer that needs more runs alone.
     """
     check_type("stats", stats, Statistics)
-    check_choice("method", method, METHODS)
-    if method == "asvd" and not stats.magnitude:
-        raise ValueError('stats: method="asvd" needs statistics from calibrate(..., method="asvd")')
+    how = decomposing(method)
+    score = SCORES.find("select", select if isinstance(select, str) else "asr")
+    if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
+        raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
     if not 0 <= damping < math.inf:
         raise ValueError(f"damping: expected a finite number of at least 0, got {damping}")
     if not memory_budget >= 1:
         raise ValueError(f"memory_budget: expected a positive number of bytes, got {memory_budget}")
     layers, skipped = _candidates(model, stats, rank)
-    eligible, count = _eligible(model, layers, skipped, select, top_k)
+    eligible, count = _eligible(model, layers, skipped, select, score, top_k)
     weights = {name: layer.weight for name, layer in layers.items()}
     _check_weights(weights, stats)
-    solver = pick_solver("auto", next(iter(weights.values())).device)
+    solver = SVD.pick("auto", *weights.values())
+    generator = torch.Generator().manual_seed(seed)
+    sites = {name: Site(name, weight, stats, damping, generator) for name, weight in weights.items()}
 
-    def over(names: Sequence[str], scoring: bool, solve: Callable[[list[str], list[Tensor]], list[T]]) -> list[T]:
-        def matrix(name: str) -> Tensor:
-            return _factors.weighted("ckpd" if scoring else method, name, weights[name], stats, damping, scoring)
-
+    def over(
+        names: Sequence[str], matrix: Callable[[Site], Tensor], solve: Callable[[list[str], list[Tensor]], list[T]]
+    ) -> list[T]:
         def work(share: list[str]) -> list[T]:
             def solve_batch(indices: list[int]) -> list[T]:
                 batch = [share[index] for index in indices]
-                return solve(batch, [matrix(name) for name in batch])
+                return solve(batch, [matrix(sites[name]) for name in batch])
 
-            return linalg.map_batches(solve_batch, [weights[name] for name in share], int(memory_budget))
+            return map_batches(solve_batch, [weights[name] for name in share], int(memory_budget))
 
         return _distributed.divide(work, names, layers) if distributed else work(list(names))
 
-    spectra = over(list(layers), scoring=True, solve=lambda _, matrices: solver.singular_values(matrices))
-    curves = {name: _select.score_curve(s, select == "energy") for name, s in zip(layers, spectra, strict=True)}
+    spectra = over(list(layers), partial(Site.weighted, scoring=True), lambda _, batch: solver.singular_values(batch))
+    curves = {name: score.curve(spectrum) for name, spectrum in zip(layers, spectra, strict=True)}
     scores = {name: float(curve[rank - 1]) for name, curve in curves.items()}
     selected = sorted(eligible, key=scores.__getitem__)[:count]
     ranks = dict.fromkeys(selected, rank)
     if adaptive_rank:
         widths = {name: sum(weights[name].shape) for name in selected}
-        ranks = _select.spread_ranks({name: curves[name] for name in selected}, widths, rank)
+        ranks = spread_ranks({name: curves[name] for name in selected}, widths, rank)
 
     def factorise(names: list[str], matrices: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         triplets = solver.smallest_triplets(matrices, [ranks[name] for name in names])
-        pairs = [_factors.split(weights[name], u, s) for name, (u, s, _) in zip(names, triplets, strict=True)]
+        pairs = [split(weights[name], u, s) for name, (u, s, _) in zip(names, triplets, strict=True)]
         return [(b.cpu(), a.cpu()) for b, a in pairs] if distributed else pairs
 
-    if method == "lora":
-        generator = torch.Generator().manual_seed(seed)
-        pairs = [_factors.lora(weights[name], ranks[name], generator) for name in selected]
-    else:
-        pairs = over(selected, scoring=False, solve=factorise)
+    if how.factors:
+        with torch.no_grad():
+            pairs = [_checked(method, sites[name], *how.factors(sites[name], ranks[name])) for name in selected]
+    elif how.matrix:
+        pairs = over(selected, how.matrix, factorise)
     return Plan(
         scores=scores,
         selected=selected,
@@ -124,19 +131,26 @@ def _eligible(
     layers: Mapping[str, Layer],
     skipped: Mapping[str, str],
     select: str | Sequence[str],
+    score: Score,
     top_k: int | None,
 ) -> tuple[list[str], int]:
     """The layers that `select` allows, and how many of them to take."""
     if isinstance(select, str):
-        check_choice("select", select, _select.RULES)
         count = len(layers) if top_k is None else top_k
         check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}")
-        return _select.evenly_spaced(list(layers), count) if select == "uniform" else list(layers), count
+        return list(score.shortlist(list(layers), count)), count
     known = {name: layer for name, layer in find_layers(model).items() if name in layers or name in skipped}
     names, named = match("select", select, known)
     usable = [name for name in names if name in layers]
     refuse_named("select", named if usable else names, skipped)
     return usable, len(usable)
+
+
+def _checked(method: str, site: Site, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    if b.ndim != 2 or a.ndim != 2 or (len(b), a.shape[1]) != site.weight.shape or b.shape[1] != len(a):
+        shapes = f"B {tuple(b.shape)} and A {tuple(a.shape)}"
+        raise ValueError(f"method: {method!r} gave {shapes} for layer {site.name!r} of {tuple(site.weight.shape)}")
+    return b.to(factor_dtype(site.weight)), a.to(factor_dtype(site.weight))
 
 
 def _check_weights(weights: Mapping[str, Tensor], stats: Statistics) -> None:

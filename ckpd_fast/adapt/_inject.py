@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ckpd_fast.adapt._adapter import Adapter, adapter_of, attach, detach
-from ckpd_fast.adapt._checks import check_type, listing
+from ckpd_fast.adapt._arguments import check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, matches
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up
 from ckpd_fast.adapt._plan import Plan
@@ -71,6 +71,12 @@ def merge(model: nn.Module) -> Plan | None:
 def adapter_parameters(model: nn.Module) -> list[nn.Parameter]:
     """B and A of every adapter in the model, in the model's order."""
     return [parameter for _, adapter in _injected(model) for parameter in (adapter.b, adapter.a)]
+
+
+def train_adapters(model: nn.Module) -> None:
+    """Put the adapters alone in train mode, in which their dropout acts."""
+    for _, adapter in _injected(model):
+        adapter.train()
 
 
 def refuse_injected(model: nn.Module) -> None:

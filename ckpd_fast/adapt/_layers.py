@@ -9,7 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from ckpd_fast.adapt._checks import check_type, listing
+from ckpd_fast.adapt._arguments import check_type, listing
 
 # nn.MultiheadAttention and open_clip's attention hold these projections as bare parameters.
 _BARE_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")

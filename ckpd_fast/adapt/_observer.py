@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt._sums import Sums, takes_cross
-from ckpd_fast.ops._gemm import linear
+from ckpd_fast.adapt._sums import Sums
+from ckpd_fast.ops.gemm import linear
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
@@ -63,7 +63,7 @@ class Observer(TorchFunctionMode):
         if name is None or x.numel() == 0:
             return linear(x, weight, bias)
         whole = self._weights[name]
-        if not takes_cross(whole):
+        if not self._sums.takes_cross(whole):
             y = linear(x, weight, bias)
             self._sums.add_input(name, x, y.dtype, sequence_first)
             return y
@@ -92,7 +92,7 @@ class Observer(TorchFunctionMode):
     def _record(self, x: Tensor, weight: Tensor, dtype: torch.dtype) -> None:
         if (name := self._name_of(weight)) is None:
             return
-        if takes_cross(weight):
+        if self._sums.takes_cross(weight):
             self._linear(x, weight, sequence_first=True)
         else:
             self._sums.add_input(name, x, dtype, sequence_first=True)

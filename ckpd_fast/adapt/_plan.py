@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpd_fast import _files
+from ckpd_fast import files
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -30,29 +30,29 @@ class Plan:
         ranks = {name: self.factors[name][0].shape[1] for name in self.selected}
         return f"Plan(ranks={ranks}, {len(self.scores)} candidates, {len(self.skipped)} skipped)"
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
         # Scores can be infinite, which JSON cannot hold.
         tensors = {"scores": torch.tensor(list(self.scores.values()), dtype=torch.float64)}
-        tensors |= _files.prefixed("b", {name: b for name, (b, _) in self.factors.items()})
-        tensors |= _files.prefixed("a", {name: a for name, (_, a) in self.factors.items()})
-        tensors |= _files.prefixed("spectra", self.spectra) | _files.prefixed("fingerprints", self.fingerprints)
+        tensors |= files.prefixed("b", {name: b for name, (b, _) in self.factors.items()})
+        tensors |= files.prefixed("a", {name: a for name, (_, a) in self.factors.items()})
+        tensors |= files.prefixed("spectra", self.spectra) | files.prefixed("fingerprints", self.fingerprints)
         header = {"candidates": list(self.scores), "selected": self.selected, "skipped": self.skipped}
-        _files.write(path, "plan", header, tensors)
+        files.write(path, "plan", header, tensors)
 
     @classmethod
-    def load(cls, path: _files.PathLike) -> "Plan":
+    def load(cls, path: files.PathLike) -> "Plan":
         """Read a file from `save` onto the CPU. `inject` moves each factor to its layer's device."""
 
         def build(header: Any, tensors: dict[str, Tensor]) -> "Plan":
-            spectra = _files.under("spectra", tensors)
+            spectra = files.under("spectra", tensors)
             return cls(
                 scores=dict(zip(header["candidates"], tensors["scores"].tolist(), strict=True)),
                 selected=header["selected"],
                 factors={name: (tensors[f"b/{name}"], tensors[f"a/{name}"]) for name in header["selected"]},
                 skipped=header["skipped"],
                 spectra={name: spectra[name] for name in header["candidates"] if name in spectra},
-                fingerprints=_files.under("fingerprints", tensors),
+                fingerprints=files.under("fingerprints", tensors),
             )
 
-        return _files.read(path, "plan", build)
+        return files.read(path, "plan", build)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpd_fast import _files
+from ckpd_fast import files
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
 
@@ -44,7 +44,7 @@ class Statistics:
         """Memory held, with shared tensors counted once."""
         return sum({id(t): t.nbytes for field in _TENSOR_FIELDS for t in getattr(self, field).values()}.values())
 
-    def save(self, path: _files.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
         tensors: dict[str, Tensor] = {}
         keys: dict[int, str] = {}
@@ -54,10 +54,10 @@ class Statistics:
                 entries[name] = keys.setdefault(id(tensor), f"{field}/{name}")
                 tensors[entries[name]] = tensor
         header = {field: getattr(self, field) for field in ("layers", "images", "scaling", "named", "skipped")}
-        _files.write(path, "statistics", header | index, tensors)
+        files.write(path, "statistics", header | index, tensors)
 
     @classmethod
-    def load(cls, path: _files.PathLike) -> "Statistics":
+    def load(cls, path: files.PathLike) -> "Statistics":
         """Read a file from `save` onto the CPU. `decompose` moves each tensor to its layer's device."""
 
         def build(header: Any, tensors: dict[str, Tensor]) -> "Statistics":
@@ -65,4 +65,4 @@ class Statistics:
                 header[field] = {name: tensors[key] for name, key in header[field].items()}
             return cls(**header)
 
-        return _files.read(path, "statistics", build)
+        return files.read(path, "statistics", build)

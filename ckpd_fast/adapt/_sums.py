@@ -5,16 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._batch import Batch
-from ckpd_fast.ops._covariance import accumulate_covariance, accumulate_cross
+from ckpd_fast.adapt._model_call import Batch
+from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
 
 Key = tuple[str, tuple[str, ...]]
 """A field of `Statistics`, and the layers that the sum counts towards."""
-
-
-def takes_cross(weight: Tensor) -> bool:
-    """Whether YᵀX, (d_out, d_in), is less work than one triangle of XᵀX."""
-    return weight.shape[1] > 2 * weight.shape[0]
 
 
 @dataclass
@@ -32,13 +27,18 @@ def _version(x: Tensor) -> int:
 
 
 class Sums:
-    def __init__(self, per_image_max: bool, magnitudes: bool) -> None:
+    def __init__(self, per_image_max: bool, magnitudes: bool, covariances: bool) -> None:
         self.totals: dict[Key, Tensor] = {}
         """Float32 sums, in the order in which the model first reached their layers."""
         self.batch: Batch
         self._per_image_max = per_image_max
         self._magnitudes = magnitudes
+        self._covariances = covariances
         self._pending: _Pending | None = None
+
+    def takes_cross(self, weight: Tensor) -> bool:
+        """Whether YᵀX, (d_out, d_in), will do, and is less work than one triangle of XᵀX."""
+        return not self._covariances and weight.shape[1] > 2 * weight.shape[0]
 
     def add_input(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> None:
         """Add XᵀX, with X (..., d_in) rounded to the `dtype` that the layer computes in."""

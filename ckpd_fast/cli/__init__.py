@@ -1,12 +1,15 @@
 """The `ckpd` command: argument parsing and printing only."""
 
+import importlib
 import os
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
 
-from ckpd_fast.cli import diagnostics, experiments, own_data
+from ckpd_fast.cli import benchmarks, diagnostics, own_data
 
 app = typer.Typer(
     help="Teach a pretrained vision model new classes from a few images, without forgetting the old ones.",
@@ -15,9 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    experiments.run,
-    experiments.sweep,
-    experiments.report,
+    benchmarks.run,
+    benchmarks.sweep,
+    benchmarks.report,
     own_data.train,
     own_data.learn,
     own_data.predict,
@@ -27,6 +30,21 @@ for command in (
     diagnostics.doctor,
 ):
     app.command()(command)
+
+
+@app.callback()
+def _plugins(
+    plugin: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="First run this Python file, which registers methods or heads. Repeatable."),
+    ] = None,
+) -> None:
+    for path in plugin or []:
+        if not path.is_file():
+            raise FileNotFoundError(f"--plugin: there is no file {path}")
+        sys.path.insert(0, str(path.resolve().parent))
+        if Path(str(importlib.import_module(path.stem).__file__)).resolve() != path.resolve():
+            raise ValueError(f"--plugin: another module is called {path.stem}; rename {path}")
 
 
 def main(arguments: list[str] | None = None) -> None:

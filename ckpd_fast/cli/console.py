@@ -11,9 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ckpd_fast import runtime
 from ckpd_fast.report.formats import Table
-from ckpd_fast.sessions import world
-from ckpd_fast.sessions.events import Callback
+from ckpd_fast.training.events import Callback
 
 
 def show(table: Table, *, figures: bool = True) -> None:
@@ -26,14 +26,14 @@ def show(table: Table, *, figures: bool = True) -> None:
 
 
 def say(message: str) -> None:
-    if world.rank() == 0:
+    if runtime.rank() == 0:
         print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def watching(tensorboard: Path | None) -> Iterator[Callback | None]:
     """A callback that draws a bar on a terminal, and writes a few lines to a log."""
-    if world.rank():
+    if runtime.rank():
         yield None
         return
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()

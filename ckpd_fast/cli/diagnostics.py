@@ -7,26 +7,27 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ckpd_fast import ops
+from ckpd_fast import ops, runtime
 from ckpd_fast.cli import console, options
-from ckpd_fast.ops import _native, _selfcheck
+from ckpd_fast.experiments import profiling
+from ckpd_fast.experiments.environment import describe
+from ckpd_fast.ops import selfcheck
+from ckpd_fast.ops.bridges import libraries
 from ckpd_fast.report.formats import Table
-from ckpd_fast.sessions import profiling, world
-from ckpd_fast.sessions.adaptation import layer_name
-from ckpd_fast.sessions.environment import describe
+from ckpd_fast.training.adaptation import layer_name
 
 
 def doctor(device: options.Device = None) -> None:
     """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong."""
-    place = world.pick_device(device or "auto")
+    place = runtime.pick_device(device or "auto")
     facts = describe(place)
     rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
-    rows += [[f"{kind} library", str(_native.locate(kind) or "not built")] for kind in ("cpu", "cuda")]
+    rows += [[f"{kind} library", str(libraries.locate(kind) or "not built")] for kind in ("cpu", "cuda")]
     console.show(Table("Installation", ["Part", "Found"], rows), figures=False)
 
     with warnings.catch_warnings(action="ignore"):  # the tables give the same reasons
-        checks = [(op, check) for op in _selfcheck.OPS for check in _selfcheck.check_all(op, place)]
-        choices = {op: _selfcheck.settle(op, place) for op in _selfcheck.OPS}
+        checks = [(op, check) for op in selfcheck.OPS for check in selfcheck.check_all(op, place)]
+        choices = {op: selfcheck.settle(op, place) for op in selfcheck.OPS}
     rows = [[op, choice.backend, choice.reason] for op, choice in choices.items()]
     console.show(Table(f"Backends on {place}", ["Op", "Backend", "Why"], rows), figures=False)
     rows = [
@@ -54,7 +55,7 @@ def profile(
     plot: Annotated[Path | None, Option(metavar="FILE", help="Plot each layer's spectrum and ASR.")] = None,
 ) -> None:
     """Print the time, throughput and memory of each stage of the method."""
-    place = world.pick_device(device or "auto")
+    place = runtime.pick_device(device or "auto")
     if shape:
         work = profiling.of_shapes(shape, repeat, images, tokens)
     else:

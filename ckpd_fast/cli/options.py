@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ckpd_fast.sessions.config import parse_value
+from ckpd_fast.config.loading import parse_value
 
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, such as adapt.rank=64. Repeatable.")

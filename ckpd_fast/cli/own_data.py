@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ckpd_fast import runtime, teach
 from ckpd_fast.cli import console, options
+from ckpd_fast.learner import Learner
 from ckpd_fast.report.formats import Table, csv_text, figure
-from ckpd_fast.sessions import teach, world
-from ckpd_fast.sessions.learner import Learner
 
 
 class Format(StrEnum):
@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Learn the first classes: the base session."""
     settings = options.settings(set, device, {"seed": seed})
-    with world.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
+    with runtime.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
         learner = teach.train(folder, out, preset, settings, resume=resume, overwrite=overwrite, callback=callback)
         console.say(f"{out} knows {len(learner.classes)} classes")
 
@@ -51,7 +51,7 @@ def learn(
 ) -> None:
     """Add classes from a few images each: one more session, in place."""
     settings = options.settings(set, device)
-    with world.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
+    with runtime.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
         learner = teach.learn(folder, model, settings, resume=resume, callback=callback)
         console.say(f"{model} knows {len(learner.classes)} classes")
 

@@ -4,37 +4,15 @@ A view is a pure function of an image and a row of uniform draws, so it does not
 """
 
 import math
-from typing import Annotated, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 from torch import Tensor
 
-from ckpd_fast._settings import Settings, Share
+from ckpd_fast.config.schema import AugmentSettings
 
 DRAWS = 10
 """Uniform numbers that one view takes."""
-
-
-class AugmentSettings(Settings):
-    views: NonNegativeInt = 0
-    crop: Annotated[float, Field(gt=0, le=1)] = 1.0
-    flip: bool = False
-    jitter: Share = 0.0
-    cutout: Share = 0.0
-    mixup: NonNegativeFloat = 0.0
-
-    @model_validator(mode="after")
-    def _mixup_needs_fresh_views(self) -> Self:
-        if self.mixup and self.views:
-            raise ValueError("mixup blends new pairs at each step, so it needs views = 0")
-        return self
-
-    @property
-    def fixed_views(self) -> int:
-        """How many views each image has, counting itself; 0 if every step draws new ones."""
-        return self.views if self.crop < 1 or any((self.flip, self.jitter, self.cutout, self.mixup)) else 1
 
 
 def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:

@@ -2,28 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
-
-from ckpd_fast._settings import Settings
-from ckpd_fast.data.images import Sample
+from ckpd_fast.config.schema import DataSettings
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.layouts import read_parts
 from ckpd_fast.data.splits import by_class, draw, drawn_sessions, listed_sessions
-
-
-class DataSettings(Settings):
-    name: str = "custom"
-    root: str | None = None
-    splits: str | None = None
-    eval: Literal["val", "test"] = "test"
-    base_classes: Annotated[int, Field(ge=2)] = 60
-    way: PositiveInt = 5
-    shot: PositiveInt = 5
-    order_seed: int | None = None
-    max_sessions: PositiveInt | None = None
-    base_images: PositiveInt | None = None
-    eval_images: PositiveInt | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from ckpd_fast.data.images import Sample
+from ckpd_fast.data.decoding import Sample
 
 # HEIC is listed so that such photos are read through a Pillow plug-in or refused by name, never passed over.
 SUFFIXES = frozenset(

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import class_folders, normal
-from ckpd_fast.data.images import Sample
-from ckpd_fast.data.text import numbered_lines
+from ckpd_fast.text import numbered_lines
 
 
 @dataclass(frozen=True)

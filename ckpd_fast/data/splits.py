@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import normal
-from ckpd_fast.data.images import Sample
-from ckpd_fast.data.text import numbered_lines
+from ckpd_fast.text import numbered_lines
 
 
 def by_class(samples: Iterable[Sample]) -> dict[str, list[Sample]]:

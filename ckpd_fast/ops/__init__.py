@@ -1,12 +1,11 @@
 """Fast ops. Each has a plain-PyTorch reference and takes `backend="auto"`."""
 
-from ckpd_fast.ops._adapter import adapter_linear
-from ckpd_fast.ops._backends import last_choices, reference_only
-from ckpd_fast.ops._causal_conv1d import causal_conv1d
-from ckpd_fast.ops._covariance import accumulate_covariance
-from ckpd_fast.ops._selective_scan import selective_scan
-from ckpd_fast.ops._selective_scan_2d import selective_scan_2d
-from ckpd_fast.ops._svd import batched_svd
+from ckpd_fast.ops.adapter import adapter_linear
+from ckpd_fast.ops.backends import last_choices, reference_only
+from ckpd_fast.ops.conv import causal_conv1d
+from ckpd_fast.ops.covariance import accumulate_covariance
+from ckpd_fast.ops.scan import selective_scan, selective_scan_2d
+from ckpd_fast.ops.svd import batched_svd
 
 __all__ = [
     "accumulate_covariance",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckpd_fast._settings import flatten
+from ckpd_fast.config.trees import flatten
 
 Run = Mapping[str, Any]
 """The content of a `results.json`."""

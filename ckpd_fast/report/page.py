@@ -8,8 +8,8 @@ from pathlib import Path
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from ckpd_fast._files import write_text
-from ckpd_fast._settings import flatten
+from ckpd_fast.config.trees import flatten
+from ckpd_fast.files import write_text
 from ckpd_fast.report import formats, plots, tables
 from ckpd_fast.report.groups import Group
 

@@ -1,1 +1,1 @@
-"""Configs, the session trainer, the learner and whole benchmark runs. Internal but for `ckpd_fast.Learner`."""
+"""Import paths of the first release, kept for the programs that use them. Nothing is defined here."""

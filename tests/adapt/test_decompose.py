@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import ckpd_fast as ckpd
+from ckpd_fast.ops.svd import gram, grouping
 from tests.adapt.oracle import covariance, distance, inputs_of, mlp, paper
 
 
@@ -105,10 +106,14 @@ def test_statistics_of_other_weights_are_refused(calibrated):
         ckpd.decompose(mlp(), calibrated[1], 2, 1)
 
 
-def test_a_memory_budget_changes_nothing(device):
+def test_a_memory_budget_splits_the_batch_and_changes_nothing(device, monkeypatch):
+    monkeypatch.setattr(grouping, "_UNBATCHED", ())
+    sizes, eigh = [], gram.eigh
+    monkeypatch.setattr(gram, "eigh", lambda lower, vectors: sizes.append(len(lower)) or eigh(lower, vectors))
     model = mlp().to(device)
     stats = ckpd.calibrate(model, [torch.randn(50, 12)])
     whole, chunked = (ckpd.decompose(model, stats, 3, None, memory_budget=budget) for budget in (1 << 30, 1))
+    assert sorted(sizes[:4]) == [1, 1, 2, 2] and sizes[4:] == [1] * 6
     torch.testing.assert_close(products(whole), products(chunked))
 
 

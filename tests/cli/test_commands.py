@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ckpd_fast.ops.backends import Backend
+from ckpd_fast.ops.covariance.op import COVARIANCE
 from tests.tiny import write_classes
 
 ODD = ["<b>x<b>", "=1+1", "$\\oops$ [red], é"]
@@ -96,10 +98,9 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(ckpd, arguments, message)
     assert list(Path().iterdir()) == []
 
 
-def test_doctor_fails_on_a_wrong_kernel(ckpd, monkeypatch):
+def test_doctor_fails_on_a_wrong_kernel(ckpd, monkeypatch, pardoned):
     assert "FAILED" not in ckpd("doctor").out
-    monkeypatch.setattr("ckpd_fast.ops._backends._disabled", {})
-    monkeypatch.setattr("ckpd_fast.ops._covariance_native.accumulate", lambda *_: None)
+    monkeypatch.setitem(COVARIANCE.backends, "native", Backend(lambda *_: None))
     assert "FAILED" in ckpd("doctor", "--device", "cpu", fails=True).out
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ckpd_fast.ops import _native
+from ckpd_fast.ops.bridges import libraries
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
@@ -12,6 +12,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_every_kernel_is_built_for_both_architectures_without_spills():
     from bench.scan_instructions import resources
 
-    usage = resources(_native.locate("cuda"))
+    usage = resources(libraries.locate("cuda"))
     assert {architecture for architecture, _ in usage} == {"sm_80", "sm_90"}
     assert {name: spilled for name, (_, spilled) in usage.items() if spilled} == {}

@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ckpd_fast.config.schema import EtfSettings, PrototypeSettings
 from ckpd_fast.models import losses
-from ckpd_fast.models.heads import ClassStatistics, EtfHead, EtfSettings, PrototypeHead, PrototypeSettings
+from ckpd_fast.models.heads import ClassStatistics, EtfHead, PrototypeHead
 from ckpd_fast.models.heads.etf import simplex
 from ckpd_fast.models.selective import SSM, Signals
 
@@ -52,3 +53,26 @@ def test_the_prototype_head_is_cosine_to_whitened_means():
     root = torch.linalg.cholesky(torch.linalg.inv(scatter + scatter.trace() / 6 * torch.eye(6)))
     ours, prototypes = (F.normalize((rows - means.mean(0)) @ root, dim=1) for rows in (x, means))
     torch.testing.assert_close(head(x), ours @ prototypes.T)
+
+
+def test_debias_gives_a_few_shot_mean_the_cosine_of_a_true_one():
+    true, noise = F.normalize(torch.randn(2, 400), dim=1), 0.1
+    means = torch.cat([true, -true, true + noise * torch.randn(2, 400) / 5**0.5])
+    statistics = ClassStatistics(means, torch.tensor([10**6] * 4 + [5] * 2), noise**2 * torch.eye(400))
+    ratios = []
+    for debias in (0, 1):
+        head = PrototypeHead(PrototypeSettings(debias=debias), 200)
+        head.grow(4)
+        head.grow(2)
+        head.fit(statistics)
+        scores = head(true)
+        ratios.append(float((scores[:, 4:].diagonal() / scores[:, :2].diagonal()).mean()))
+    assert ratios == pytest.approx([1.8**-0.5, 1], abs=0.05)
+
+
+@pytest.mark.parametrize(("setting", "slopes"), [("suppress_base", [1, 0]), ("excite_novel", [0, -1])])
+def test_the_gate_is_pushed_down_on_base_rows_and_up_on_novel_ones(setting, slopes):
+    head = EtfHead(EtfSettings(hidden=4, width=4, states=2, delta_rank=2, **{setting: 1}), 2, 4)
+    moments = torch.rand(2, 10).add(1).requires_grad_()
+    head.batch_loss(moments).backward()
+    assert moments.grad[:, 1].sign().tolist() == slopes

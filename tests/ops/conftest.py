@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ckpd_fast.ops import _abi, _native
+from ckpd_fast.ops.bridges import abi, libraries
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -15,7 +15,7 @@ settings.load_profile("quick")
 
 # tests/csrc sets these, to run the same tests on builds under ASan and UBSan.
 CPU_BUILD, HOST_BUILD = os.environ.get("CKPD_TEST_CPU_BUILD"), os.environ.get("CKPD_TEST_HOST_BUILD")
-BUILDS = [*_abi.INSTRUCTION_SETS, "host" if HOST_BUILD else pytest.param("cuda", marks=pytest.mark.gpu)]
+BUILDS = [*abi.INSTRUCTION_SETS, "host" if HOST_BUILD else pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(params=BUILDS)
@@ -23,17 +23,17 @@ def native(request, monkeypatch):
     """Points `backend="native"` at each build of the kernels in turn, and gives the device that it runs on."""
     cpu = torch.device("cpu")
     if request.param == "cuda":
-        if _native.locate("cuda") is None:
+        if libraries.locate("cuda") is None:
             pytest.skip("the CUDA library was not built")
         return torch.device("cuda")
     if request.param == "host":
-        library = _native.Library(ctypes.CDLL(HOST_BUILD), cpu, _abi.DTYPES)
+        library = libraries.Library(ctypes.CDLL(HOST_BUILD), cpu, abi.DTYPES)
     else:
-        best = _native.load(CPU_BUILD, cpu) if CPU_BUILD else _native.library(cpu)
-        library = replace(best, isa=_abi.INSTRUCTION_SETS.index(request.param))
+        best = libraries.load(CPU_BUILD, cpu) if CPU_BUILD else libraries.library(cpu)
+        library = replace(best, isa=abi.INSTRUCTION_SETS.index(request.param))
         if library.isa > best.isa:
             pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(_native, "_open", lambda device: library)
+    monkeypatch.setattr(libraries, "_open", lambda device: library)
     return cpu
 
 

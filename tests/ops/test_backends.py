@@ -1,18 +1,22 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ckpd_fast import ops
-from ckpd_fast.ops import _backends, _native, _scan_native, _selfcheck
+from ckpd_fast.ops import selfcheck
+from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.scan import native as scan_native
 from tests.ops.test_scan import sequence, textbook
 
 
 @pytest.fixture
 def reopened():
-    _native._open.cache_clear()
+    libraries._open.cache_clear()
     yield
-    _native._open.cache_clear()
+    libraries._open.cache_clear()
 
 
 def test_auto_says_what_it_took_and_why():
@@ -42,7 +46,7 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
     reopened, monkeypatch, tmp_path, content, reason
 ):
     (tmp_path / "lib.so").write_bytes(content or b"")
-    monkeypatch.setattr(_native, "locate", lambda _: content and tmp_path / "lib.so")
+    monkeypatch.setattr(libraries, "locate", lambda _: content and tmp_path / "lib.so")
     inputs = sequence()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
@@ -50,18 +54,49 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
     assert [reason in str(warning.message) for warning in caught] == [True]
 
 
-@pytest.mark.parametrize("op", _selfcheck.OPS)
+@pytest.mark.parametrize("op", selfcheck.OPS)
 def test_every_available_backend_passes_its_check(device, op):
-    checks = [check for check in _selfcheck.check_all(op, device) if check.available]
+    checks = [check for check in selfcheck.check_all(op, device) if check.available]
     assert len(checks) > 1 and all(check.passed for check in checks), checks
 
 
 @pytest.mark.parametrize("fault", [lambda out: 1.01 * out, lambda out: 1 / 0])
-def test_a_kernel_that_fails_its_check_is_replaced(monkeypatch, fault):
-    right = _scan_native.forward
-    monkeypatch.setattr(_backends, "_disabled", {})
-    monkeypatch.setattr(_scan_native, "forward", lambda *a: (fault(right(*a)[0]), *right(*a)[1:]))
+def test_a_kernel_that_fails_its_check_is_replaced(monkeypatch, fault, pardoned):
+    right = scan_native.forward
+    monkeypatch.setattr(scan_native, "forward", lambda *a: (fault(right(*a)[0]), *right(*a)[1:]))
     with pytest.warns(RuntimeWarning, match="native backend of selective_scan failed its check"):
-        assert _selfcheck.settle("selective_scan", torch.device("cpu")).backend == "reference"
+        assert selfcheck.settle("selective_scan", torch.device("cpu")).backend == "reference"
     inputs = sequence()
     torch.testing.assert_close(ops.selective_scan(*inputs, True), textbook(*inputs))
+
+
+def test_native_code_is_given_the_current_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=70 + device.index))
+    place = libraries.Library(None, torch.device("cuda", 3), ()).place()
+    assert (place.device, place.stream) == (3, 73)
+
+
+def scan_backend():
+    ops.selective_scan(*sequence())
+    return ops.last_choices()["selective_scan"].backend
+
+
+def test_reference_only_belongs_to_its_thread():
+    with ThreadPoolExecutor(1) as other:
+        block = ops.reference_only()
+        with ops.reference_only():
+            assert other.submit(scan_backend).result() == "native"
+            other.submit(block.__enter__).result()
+            assert scan_backend() == "reference"
+        assert (scan_backend(), other.submit(scan_backend).result()) == ("native", "reference")
+        assert ops.last_choices()["selective_scan"].backend == "native"
+        other.submit(block.__exit__, None, None, None).result()
+        assert other.submit(scan_backend).result() == "native"
+
+
+def test_reference_only_reaches_a_backward_pass_on_another_thread():
+    with ops.reference_only():
+        loss = ops.selective_scan(*(x.requires_grad_() for x in sequence())).sum()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(loss.backward).result()
+        assert other.submit(ops.last_choices).result()["selective_scan"].backend == "reference"

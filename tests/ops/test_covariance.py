@@ -4,8 +4,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ckpd_fast import ops
-from ckpd_fast.ops._covariance import accumulate_cross
-from ckpd_fast.ops._probe import relative_error
+from ckpd_fast.ops.covariance.op import accumulate_cross
+from ckpd_fast.ops.probe import relative_error
 from tests.compare import LAYOUTS, restride
 
 CASES = st.tuples(

@@ -10,20 +10,35 @@ from tests.ops.test_scan import sequence
 pytestmark = pytest.mark.gpu
 
 
-def everything(device, backend):
+def inputs(device):
     torch.manual_seed(0)
-    scan, linear = sequence(device=device), [x.to(device) for x in layer(100, 40, 48, 8)]
-    cov = torch.ones(48, 48, device=device)
+    return [x.to(device) for x in (torch.ones(48, 48), *layer(100, 40, 48, 8), *sequence())]
+
+
+def launch(tensors, backend):
+    cov, linear, scan = tensors[0], tensors[1:6], tensors[6:]
     ops.accumulate_covariance(cov, linear[0], backend=backend)
-    outputs = cov, ops.adapter_linear(*linear, backend=backend), ops.selective_scan(*scan, True, backend=backend)
-    return [y.cpu() for y in outputs]
+    return cov, ops.adapter_linear(*linear, backend=backend), ops.selective_scan(*scan, True, backend=backend)
+
+
+def everything(device, backend):
+    return [y.cpu() for y in launch(inputs(device), backend)]
 
 
 def test_on_a_side_stream():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(10**8)
-        found = everything("cuda", "auto")
-    torch.testing.assert_close(found, everything("cpu", "reference"), rtol=1e-4, atol=1e-4)
+    """The inputs are NaN until the side stream wakes and fills them, so a kernel on any other stream reads NaN."""
+    everything("cuda", "auto")  # compiling would outlast the sleep
+    values = inputs("cuda")
+    late = [torch.full_like(x, torch.nan) for x in values]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(4 * 10**9)
+        for target, source in zip(late, values, strict=True):
+            target.copy_(source)
+        found = launch(late, "auto")
+        assert not side.query(), "something waited for the stream, so the order was not put to the test"
+    torch.cuda.synchronize()
+    torch.testing.assert_close([y.cpu() for y in found], everything("cpu", "reference"), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,6 +1,6 @@
 """Vision transformers from transformers, timm and open_clip behind one interface."""
 
-from ckpd_fast.models.backbones.base import Backbone, BackboneSpec
+from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 from ckpd_fast.models.backbones.from_open_clip import OpenClipBackbone
 from ckpd_fast.models.backbones.from_timm import TimmBackbone
 from ckpd_fast.models.backbones.from_transformers import TransformersBackbone

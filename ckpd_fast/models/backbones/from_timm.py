@@ -7,7 +7,7 @@ from typing import Any, Self
 from safetensors.torch import save_model
 from torch import Tensor
 
-from ckpd_fast.models.backbones.base import Backbone, BackboneSpec
+from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
 
 class TimmBackbone(Backbone):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ckpd_fast.models.backbones.base import Backbone, BackboneSpec
+from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
 # By model type: the constructor's arguments, and what its embeddings need to take another image size.
 _FAMILIES: dict[str, tuple[dict[str, bool], dict[str, bool]]] = {

@@ -1,31 +1,13 @@
 """The paper's head: the Mamba projector, then cosines to a fixed simplex equiangular tight frame."""
 
-from typing import Annotated, Literal
-
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ckpd_fast._settings import Settings
+from ckpd_fast.config.schema import EtfSettings
 from ckpd_fast.models import losses
-from ckpd_fast.models.heads.base import Head, Targets
+from ckpd_fast.models.heads.head import Head, Targets
 from ckpd_fast.models.projector import Projector, ProjectorShape
-
-
-class EtfSettings(Settings):
-    block: Literal["ss2d", "ssm"] = "ss2d"
-    hidden: PositiveInt = 1536
-    width: Annotated[int, Field(ge=2)] = 1024
-    states: PositiveInt = 256
-    delta_rank: PositiveInt = 256
-    vertices: Annotated[int, Field(ge=2)] = 100
-    dr_weight: PositiveFloat = 10.0
-    balance: bool = False
-    settled_lr_scale: NonNegativeFloat = 0.1
-    suppress_base: NonNegativeFloat = 0.0
-    excite_novel: NonNegativeFloat = 0.0
-    separate: NonNegativeFloat = 0.0
 
 
 def simplex(vertices: int, width: int) -> Tensor:
@@ -35,6 +17,7 @@ def simplex(vertices: int, width: int) -> Tensor:
 
 
 class EtfHead(Head):
+    stochastic = False
     frame: Tensor
 
     def __init__(self, settings: EtfSettings, grid: int, channels: int) -> None:

@@ -2,17 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from ckpd_fast._settings import Settings, Share
-from ckpd_fast.models.heads.base import ClassStatistics, Head, Targets
-
-
-class PrototypeSettings(Settings):
-    shrinkage: PositiveFloat = 1.0
-    debias: Share = 0.0
-    temperature: PositiveFloat = 16.0
+from ckpd_fast.config.schema import PrototypeSettings
+from ckpd_fast.models.heads.head import ClassStatistics, Head, Targets
 
 
 class PrototypeHead(Head):
@@ -22,6 +15,7 @@ class PrototypeHead(Head):
     """
 
     uses_means = True
+    stochastic = False
     centre: Tensor
     whitening: Tensor
     noise: Tensor

@@ -1,0 +1,86 @@
+"""The table of methods: how each one opens a model for training, and where its factors B and A come from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.adapt._site import Site, factor_dtype, ridge
+from ckpd_fast.registry import Registry
+
+Factors = Callable[[Site, int], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Method:
+    """One with neither `matrix` nor `factors` has no adapters."""
+
+    matrix: Callable[[Site], Tensor] | None = None
+    """M, (d_out, d_in), whose smallest components are split off, in one batch for all layers."""
+    factors: Factors | None = None
+    """B and A of a given rank, for a method that finds them itself."""
+    magnitudes: bool = False
+    """Whether replay also gathers the mean of |X|."""
+    covariances: bool = False
+    """Whether replay keeps C for wide layers too, where W C would be less work."""
+    once: bool = False
+    """Whether later sessions go on training the first session's adapters."""
+    unfreezes: bool = False
+    """Whether the backbone's own weights train."""
+
+    @property
+    def adapters(self) -> bool:
+        return bool(self.matrix or self.factors)
+
+
+def _activation_scaled(site: Site) -> Tensor:
+    """W diag(√mean|X|)."""
+    magnitude = site.stats.magnitude[site.name].to(site.weight.device).double()
+    return site.weight * (magnitude + ridge(magnitude.mean(), site.damping)).sqrt()
+
+
+def _lora(site: Site, rank: int) -> tuple[Tensor, Tensor]:
+    """B = 0, and A uniform in ±1/√d_in, drawn on the CPU so that every device gets the same."""
+    d_out, d_in = site.weight.shape
+    a = torch.empty(rank, d_in, dtype=factor_dtype(site.weight), device="cpu")
+    a.uniform_(-(d_in**-0.5), d_in**-0.5, generator=site.generator)
+    return a.new_zeros(d_out, rank), a
+
+
+METHODS = Registry(
+    "method",
+    {
+        "ckpd": Method(matrix=Site.weighted),
+        "kpd": Method(matrix=Site.weighted, once=True),
+        "freeze": Method(),
+        "full": Method(unfreezes=True),
+        "svd": Method(matrix=lambda site: site.weight),
+        "asvd": Method(matrix=_activation_scaled, magnitudes=True),
+        "lora": Method(factors=_lora),
+    },
+)
+
+
+def register_method(name: str, factors: Factors, *, replace: bool = False) -> None:
+    """Let `method = name` start each chosen layer from `factors(site, rank)`: B (d_out, rank) and A (rank, d_in)."""
+    METHODS.add(name, Method(factors=factors, covariances=True), replace)
+
+
+def decomposing(name: str) -> Method:
+    """The method that `calibrate` or `decompose` was given."""
+    method = METHODS.find("method", name)
+    if not method.adapters:
+        raise ValueError(f"method: {name!r} has no adapters, so there is nothing to decompose")
+    return method
+
+
+def split(weight: Tensor, u: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """B = U √Σ and A = Σ^(-1/2) Uᵀ W, from float64 components U (d_out, r) and Σ (r,) of M = W Ĉ.
+
+    Uᵀ W Ĉ = Σ Vᵀ, so this A equals √Σ Vᵀ Ĉ⁻¹ with no inverse taken, and BA = U Uᵀ W whatever Σ is. That leaves a
+    vanishing σ free to be replaced by any value that keeps both factors finite.
+    """
+    root = torch.where(s[0] > 0, s.clamp_min(1e-8 * s[0]), 1.0).sqrt()
+    b, a = u * root, (u / root).T @ weight.double()
+    return b.to(factor_dtype(weight)).contiguous(), a.to(factor_dtype(weight))

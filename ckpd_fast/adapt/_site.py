@@ -1,0 +1,58 @@
+"""One layer, as a method sees it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.ops.gemm import linear
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    weight: Tensor
+    """W, (d_out, d_in). It is the model's own: do not write to it."""
+    stats: Statistics
+    damping: float
+    generator: torch.Generator
+    """On the CPU, seeded by `decompose`."""
+
+    def covariance(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Ĉ = C + damping · mean(diag C) · I, (d_in, d_in), on the weight's device."""
+        damped = self.stats.covariance[self.name].to(self.weight.device, dtype, copy=True)
+        damped.diagonal().add_(ridge(damped.diagonal().mean(), self.damping))
+        return damped
+
+    def weighted(self, scoring: bool = False) -> Tensor:
+        """W Ĉ, (d_out, d_in).
+
+        `scoring` says that only its singular values are wanted. Singular vectors always need it in float64: they feel
+        the product's rounding divided by the gap between neighbouring values, which moves BA by up to 1e-2 in ViT-B.
+        """
+        weight, stats = self.weight, self.stats
+        if self.name in stats.cross:
+            added = ridge(stats.mean_square[self.name].to(weight.device), self.damping)
+            return torch.addcmul(stats.cross[self.name].to(weight.device), weight, added)
+        dtype = _scoring_dtype(weight) if scoring else torch.float64
+        return linear(weight.to(dtype), self.covariance(dtype).T)
+
+
+def factor_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def ridge(mean: Tensor, damping: float) -> Tensor:
+    # A layer that saw only zeros has no preferred direction, and falls back to the SVD of W.
+    return torch.where(mean > 0, damping * mean, 1.0)
+
+
+def _scoring_dtype(weight: Tensor) -> torch.dtype:
+    """Float32 for the spectrum of W Ĉ only where that is both faster and enough.
+
+    A nearly square W has a σ_min below float32's rounding of the product, and a GPU may run float32 as TF32.
+    """
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    full_precision = weight.device.type == "cpu" and precision in ("none", "ieee")
+    return factor_dtype(weight) if full_precision and weight.shape[0] >= 2 * weight.shape[1] else torch.float64

@@ -1,0 +1,109 @@
+"""`ckpd run`, `sweep` and `report`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ckpd_fast import runtime
+from ckpd_fast.cli import console, options
+from ckpd_fast.config.loading import load_config, parse_value, preset_names
+from ckpd_fast.config.schema import Config
+from ckpd_fast.experiments import run as runs
+from ckpd_fast.experiments import sweep as sweeps
+from ckpd_fast.report import tables
+from ckpd_fast.report.groups import Group, group_runs
+
+
+class Part(StrEnum):
+    val = "val"
+    test = "test"
+
+
+Preset = Annotated[str, Argument(help=f"A TOML file, or one of: {', '.join(preset_names())}.")]
+Data = Annotated[str | None, Option(metavar="DIR", help="The data set, in any of its usual layouts.")]
+Splits = Annotated[str | None, Option(metavar="DIR", help="The session_N.txt lists. Without them, shots are drawn.")]
+Eval = Annotated[Part | None, Option(help="The images that score each session. Default: test.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Default: a folder under runs/.")]
+
+
+def run(
+    preset: Preset = "demo",
+    data: Data = None,
+    splits: Splits = None,
+    eval: Eval = None,
+    out: Out = None,
+    seed: options.Seed = None,
+    set: options.Set = None,
+    device: options.Device = None,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
+    tensorboard: options.TensorBoard = None,
+) -> None:
+    """Run all sessions of a benchmark, and write results.json, report.html and the model."""
+    config = _config(preset, data, splits, eval, seed, set, device)
+    out = out or Path("runs") / config.name
+    with runtime.process_group(config.runtime.device):
+        with console.watching(tensorboard) as callback:
+            results = runs.run(config, out, resume=resume, overwrite=overwrite, callback=callback)
+        if runtime.rank() == 0:
+            _publish(group_runs({str(out): results}), out, with_tables=False)
+
+
+def sweep(
+    preset: Preset,
+    vary: Annotated[list[str], Option(metavar="KEY=A,B,...", help="A setting and its values. Repeatable.")],
+    data: Data = None,
+    splits: Splits = None,
+    eval: Eval = None,
+    out: Out = None,
+    seed: options.Seed = None,
+    set: options.Set = None,
+    device: options.Device = None,
+    resume: options.Resume = False,
+) -> None:
+    """Run every combination of some settings from one base session, and compare the runs."""
+    config = _config(preset, data, splits, eval, seed, set, device)
+    grid = {key: parse_value(f"[{values}]") for key, values in (options.split_pair("--vary", pair) for pair in vary)}
+    out = out or Path("runs") / f"{config.name}-sweep"
+    with runtime.process_group(config.runtime.device):
+        folders = []
+        with console.watching(None) as callback:
+            for folder in sweeps.sweep(config, grid, out, resume=resume, callback=callback):
+                console.say(f"finished {folder}")
+                folders.append(folder)
+        if runtime.rank() == 0:
+            report(folders, out)
+
+
+def report(
+    run: Annotated[list[Path], Argument(help="Folders of runs, or their results.json files.")],
+    out: Annotated[Path, Option(metavar="DIR")] = Path("report"),
+) -> None:
+    """Compare runs in one page, and as Markdown, CSV and LaTeX tables. Seeds of one setting are averaged."""
+    _publish(group_runs({str(path): runs.read_results(path) for path in run}), out, with_tables=True)
+
+
+def _config(
+    preset: str,
+    data: str | None,
+    splits: str | None,
+    part: Part | None,
+    seed: int | None,
+    pairs: list[str] | None,
+    device: str | None,
+) -> Config:
+    flags = {"data.root": data, "data.splits": splits, "data.eval": part and part.value, "seed": seed}
+    return load_config(preset, options.settings(pairs, device, flags))
+
+
+def _publish(groups: list[Group], out: Path, with_tables: bool) -> None:
+    from ckpd_fast.report import page  # matplotlib takes a second to load
+
+    page.write_page(groups, out / "report.html")
+    if with_tables:
+        page.write_tables(groups, out)
+    console.show(tables.accuracy(groups))
+    console.show(tables.summary(groups))
+    console.say(f"wrote {out / 'report.html'}")

@@ -1,0 +1,174 @@
+"""Every setting and its range. `docs/settings.md` says what each one does.
+
+Names of methods, scores, heads and loss terms are plain text here. Their tables check them, so that a stored model
+opens without the file that registered a method which it no longer needs.
+"""
+
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Precision = Literal["auto", "fp32", "bf16"]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    # A mistyped key is an error, and `name=2024` on a command line is still a name.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataSettings(Settings):
+    name: str = "custom"
+    root: str | None = None
+    splits: str | None = None
+    eval: Literal["val", "test"] = "test"
+    base_classes: Annotated[int, Field(ge=2)] = 60
+    way: PositiveInt = 5
+    shot: PositiveInt = 5
+    order_seed: int | None = None
+    max_sessions: PositiveInt | None = None
+    base_images: PositiveInt | None = None
+    eval_images: PositiveInt | None = None
+
+
+class EtfSettings(Settings):
+    block: Literal["ss2d", "ssm"] = "ss2d"
+    hidden: PositiveInt = 1536
+    width: Annotated[int, Field(ge=2)] = 1024
+    states: PositiveInt = 256
+    delta_rank: PositiveInt = 256
+    vertices: Annotated[int, Field(ge=2)] = 100
+    dr_weight: PositiveFloat = 10.0
+    balance: bool = False
+    settled_lr_scale: NonNegativeFloat = 0.1
+    suppress_base: NonNegativeFloat = 0.0
+    excite_novel: NonNegativeFloat = 0.0
+    separate: NonNegativeFloat = 0.0
+
+
+class PrototypeSettings(Settings):
+    shrinkage: PositiveFloat = 1.0
+    debias: Share = 0.0
+    temperature: PositiveFloat = 16.0
+
+
+class AugmentSettings(Settings):
+    views: NonNegativeInt = 0
+    crop: Annotated[float, Field(gt=0, le=1)] = 1.0
+    flip: bool = False
+    jitter: Share = 0.0
+    cutout: Share = 0.0
+    mixup: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _mixup_needs_fresh_views(self) -> Self:
+        if self.mixup and self.views:
+            raise ValueError("mixup blends new pairs at each step, so it needs views = 0")
+        return self
+
+    @property
+    def fixed_views(self) -> int:
+        """How many views each image has, counting itself; 0 if every step draws new ones."""
+        return self.views if self.crop < 1 or any((self.flip, self.jitter, self.cutout, self.mixup)) else 1
+
+
+class BackboneSettings(Settings):
+    name: str = "hf:facebook/dinov2-small"
+    image_size: PositiveInt | None = None
+    crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    pretrained: bool = True
+
+
+class Schedule(Settings):
+    epochs: NonNegativeFloat = 0
+    steps: NonNegativeInt = 0
+    batch: PositiveInt = 32
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: NonNegativeFloat = 0.01
+    backbone_lr: NonNegativeFloat = 0.001
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegativeFloat = 5e-4
+    warmup: Share = 0.05
+    clip: PositiveFloat | None = None
+    augment: AugmentSettings = AugmentSettings()
+    losses: dict[str, float] = {}
+
+
+class BaseSchedule(Schedule):
+    blocks: NonNegativeInt = 1
+    seed: NonNegativeInt | None = None
+
+
+class SessionSchedule(Schedule):
+    means: NonNegativeInt = 0
+    base_weight: PositiveInt = 1
+    novel_weight: PositiveInt = 1
+
+
+class AdaptSettings(Settings):
+    method: str = "ckpd"
+    rank: PositiveInt = 128
+    top_k: PositiveInt | None = 6
+    select: str | list[str] = "asr"
+    layers: list[str] | None = None
+    adaptive_rank: bool = False
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    scaling: Literal["paper", "max"] = "paper"
+    damping: NonNegativeFloat = 0.01
+
+
+class RuntimeSettings(Settings):
+    device: str = "auto"
+    precision: Precision = "auto"
+    eval_precision: Precision = "fp32"
+    micro_batch: Annotated[int, Field(ge=2)] = 64
+    cache_mb: NonNegativeInt = 2048
+    compile: bool = False
+    checkpoint_seconds: NonNegativeFloat = 60
+
+
+class Config(Settings):
+    name: str = "custom"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    head: str = "etf"
+    data: DataSettings = DataSettings()
+    backbone: BackboneSettings = BackboneSettings()
+    etf: EtfSettings = EtfSettings()
+    prototype: PrototypeSettings = PrototypeSettings()
+    base: BaseSchedule = BaseSchedule()
+    session: SessionSchedule = SessionSchedule()
+    adapt: AdaptSettings = AdaptSettings()
+    runtime: RuntimeSettings = RuntimeSettings()
+
+    @property
+    def base_seed(self) -> int:
+        return self.seed if self.base.seed is None else self.base.seed
+
+    def identity(self, groups: set[str]) -> dict[str, Any]:
+        """These groups as they enter a session's name. Settings that are `_ADDED` count only where they are used."""
+        tree, defaults = self.model_dump(include=groups), Config().model_dump()
+        for *path, key in (name.split(".") for name in _ADDED):
+            if path[0] in tree:
+                ours, theirs = (reduce(getitem, path, settings) for settings in (tree, defaults))
+                if ours[key] == theirs[key]:
+                    del ours[key]
+        return tree
+
+
+_ADDED = ("base.losses", "session.losses")
+"""Settings that format 1 first lacked. Leaving them out of names lets an earlier release's checkpoints resume."""
+
+
+FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "base")
+"""The settings that a base session uses up: they cannot change afterwards."""

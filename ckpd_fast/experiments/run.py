@@ -1,0 +1,150 @@
+"""A whole benchmark: each session learned, saved and scored, in a folder from which it can be resumed."""
+
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ckpd_fast import files, runtime
+from ckpd_fast.config.loading import checked
+from ckpd_fast.config.schema import Config
+from ckpd_fast.config.trees import differences
+from ckpd_fast.data.benchmark import Benchmark, load_benchmark
+from ckpd_fast.data.decoding import check_readable
+from ckpd_fast.experiments.cost import inference_cost
+from ckpd_fast.experiments.environment import describe
+from ckpd_fast.experiments.held_out import HeldOut
+from ckpd_fast.ops.backends import recording
+from ckpd_fast.ops.selfcheck import guard
+from ckpd_fast.state import State, initial_state
+from ckpd_fast.storage import model_folder
+from ckpd_fast.storage.resume import continues
+from ckpd_fast.training import session
+from ckpd_fast.training.admission import check_names, check_recipe
+from ckpd_fast.training.events import Callback, Reporter
+from ckpd_fast.training.scoring import Evaluation
+
+RESULTS = "results.json"
+Results = dict[str, Any]
+_SCORING = {"data.eval", "data.eval_images", "runtime.eval_precision"}
+
+
+def read_results(path: Path) -> Results:
+    """From a run's folder, or the file itself."""
+    path = path / RESULTS if path.is_dir() else path
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no run at {path}")
+    return files.read_json(path, ("config", "sessions", "average_accuracy"))
+
+
+def run(
+    config: Config,
+    out: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    base_run: Path | None = None,
+    callback: Callback | None = None,
+) -> Results:
+    """Write `out/results.json` and `out/model` after each session. `base_run` lends its finished base session."""
+    check_names(config)
+    benchmark = load_benchmark(config.data, config.seed)
+    check_readable([sample for shots in benchmark.sessions[1:] for sample in shots])
+    model = out / "model"
+    with model_folder.claimed(model), recording() as choices:
+        results = _earlier_results(config, out, resume, overwrite)
+        if results and results["complete"]:
+            return results
+        resumed = results and runtime.on_leader(lambda: model_folder.holds_model(model))
+        source = model if resumed else base_run and base_run / "model"
+        state = (
+            replace(model_folder.load(source, config.runtime.device), config=config)
+            if source
+            else initial_state(config)
+        )
+        check_recipe(state)
+        guard(state.device)
+        choices.clear()
+        held_out = HeldOut(benchmark, state, Reporter(callback, 0, state.device))
+        if results is None:
+            model_folder.clear(model)
+            results = _header(config, state, benchmark)
+        if base_run and not results["sessions"]:
+            lender = runtime.on_leader(lambda: read_results(base_run))
+            if not _SCORING & set(differences(lender["config"], config.model_dump())):
+                results["sessions"] = lender["sessions"]
+
+        def write() -> None:
+            scored = [record["accuracy"] for record in results["sessions"]]
+            results["average_accuracy"] = statistics.fmean(scored) if scored else None
+            results["backends"] |= {op: choice.backend for op, choice in choices.items()}
+            runtime.on_leader(lambda: files.write_json(out / RESULTS, results))
+
+        def forward(event: dict[str, Any]) -> None:
+            # The session's event is sent below, once it has its accuracy.
+            if callback and event["kind"] != "session":
+                callback(event)
+
+        write()
+        for index in range(len(results["sessions"]), len(benchmark.sessions)):
+            reporter = Reporter(callback, index, state.device)
+            if index == len(state.history):
+                state = session.learn(
+                    state, benchmark.sessions[index], forward, model / model_folder.CHECKPOINT, resume
+                )
+                with reporter.stage("save"):
+                    model_folder.save(state, model)
+            model_folder.drop_checkpoint(model)
+            results["sessions"].append(_record(state, held_out.evaluate(state, reporter), reporter))
+            write()
+            reporter.emit("session", **results["sessions"][-1])
+        if not runtime.on_leader(lambda: model_folder.holds_model(model)):
+            model_folder.save(state, model)
+        results |= {"cost": inference_cost(state.classifier), "complete": True}
+        write()
+        return results
+
+
+def _earlier_results(config: Config, out: Path, resume: bool, overwrite: bool) -> Results | None:
+    """The results to go on from; None for a fresh start."""
+    readable = resume or not overwrite
+    results = runtime.on_leader(lambda: read_results(out) if readable and (out / RESULTS).exists() else None)
+    scored = out / RESULTS if results and results["sessions"] else None
+    if not continues(out / "model", resume=resume and bool(results), overwrite=overwrite, results=scored):
+        return None
+    assert results
+    changed = differences(checked(results["config"], str(out)).model_dump(), config.model_dump())
+    if changed := [key for key in changed if not key.startswith(("runtime.", "data.root", "data.splits"))]:
+        raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
+    return results
+
+
+def _header(config: Config, state: State, benchmark: Benchmark) -> Results:
+    return {
+        "format_version": files.FORMAT_VERSION,
+        "complete": False,
+        "config": config.model_dump(),
+        **describe(state.device),
+        "precision": "bf16" if runtime.uses_bf16(config.runtime.precision, state.device) else "fp32",
+        "shots": "listed" if config.data.splits else f"drawn with seed {config.seed}",
+        "planned_sessions": len(benchmark.sessions),
+        "backends": {},
+        "average_accuracy": None,
+        "sessions": [],
+    }
+
+
+def _record(state: State, evaluation: Evaluation, reporter: Reporter) -> dict[str, Any]:
+    learned = state.history[-1]
+    stages = learned["stages"] | reporter.seconds
+    return {
+        "classes": len(state.classes),
+        "accuracy": evaluation.accuracy,
+        "base_accuracy": evaluation.base_accuracy,
+        "novel_accuracy": evaluation.novel_accuracy,
+        "seconds": sum(stages.values()),
+        "stages": stages,
+        "scored_images": evaluation.images,
+        **{key: learned[key] for key in ("new_classes", "images", "steps", "layers", "ranks", "scores")},
+        "per_class": evaluation.per_class,
+    }

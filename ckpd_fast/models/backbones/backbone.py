@@ -1,0 +1,145 @@
+"""A vision transformer seen as a row of stages: the stem, then each block."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ckpd_fast.data.decoding import Preprocess
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All but the weights: what rebuilds a backbone and prepares its images."""
+
+    name: str
+    pretrained: bool
+    architecture: dict[str, Any]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+    interpolation: str
+    crop_fraction: float | None
+    """The centre crop's share of the shorter side; None squashes the whole image to a square."""
+
+
+class Backbone(nn.Module, ABC):
+    """Images (batch, 3, S, S) in [0, 1] to tokens (batch, 1 + grid², width): a summary token, then the patches.
+
+    It stays in eval mode, so dropout and stochastic depth never run and a frozen stage's output can be cached.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, spec: BackboneSpec, blocks: str, patch: int, width: int) -> None:
+        super().__init__()
+        if spec.image_size % patch:
+            raise ValueError(f"image_size {spec.image_size} is not a multiple of the patch size, {patch}")
+        self.net: Any = net
+        self.spec = spec
+        self.blocks_path = blocks
+        self.image_size = spec.image_size
+        self.grid = spec.image_size // patch
+        self.width = width
+        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        self.requires_grad_(False).eval()
+
+    @classmethod
+    @abstractmethod
+    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
+        """Load through the library, from its hub or a folder."""
+
+    @classmethod
+    @abstractmethod
+    def rebuild(cls, spec: BackboneSpec) -> Self:
+        """Build the architecture from `spec` alone."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> None:
+        """Write the weights in the library's own format."""
+
+    @abstractmethod
+    def _stem(self, pixels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _final_norm(self, tokens: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _library_patches(self, pixels: Tensor) -> Tensor:
+        """Tokens from the library's own forward pass; the last grid² are the patches."""
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.net.get_submodule(self.blocks_path))
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @property
+    def preprocess(self) -> Preprocess:
+        return Preprocess(self.image_size, self.spec.interpolation, self.spec.crop_fraction)
+
+    @property
+    def stages(self) -> int:
+        return 1 + len(self.blocks)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def advance(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """Run stages start to stop − 1. Stage 0 takes images; the others take the stage before's tokens."""
+        if start == 0 < stop:
+            x = self._stem((x - self.mean) / self.std)
+        for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
+            x = block(x)
+        return x
+
+    def forward(self, x: Tensor, start: int = 0) -> Tensor:
+        tokens = self._final_norm(self.advance(x, start, self.stages))
+        extra = tokens.shape[1] - self.grid**2
+        if extra == 1:
+            return tokens
+        summary = tokens[:, :1] if extra else tokens.mean(1, keepdim=True)
+        return torch.cat([summary, tokens[:, extra:]], dim=1)
+
+    def unfreeze(self, blocks: int) -> None:
+        """Let the last `blocks` blocks train. Asking for all of them, or more, frees the stem too."""
+        for block in self.blocks[::-1][:blocks]:
+            block.requires_grad_(True)
+        if blocks >= len(self.blocks):
+            for parameter in self._stem_parameters():
+                parameter.requires_grad_(True)
+
+    def frozen_stages(self) -> int:
+        """How many leading stages hold no trainable parameter."""
+        in_blocks = {id(p) for block in self.blocks for p in block.parameters()}
+        stem = [p for p in self.parameters() if id(p) not in in_blocks]
+        stages = [stem, *(list(block.parameters()) for block in self.blocks)]
+        return next((i for i, stage in enumerate(stages) if any(p.requires_grad for p in stage)), len(stages))
+
+    def _stem_parameters(self) -> list[Tensor]:
+        # Found through autograd: the libraries keep unused parameters there (a mask token), which DDP cannot train.
+        frozen = [p.requires_grad_(True) for p in self.parameters() if not p.requires_grad]
+        with torch.enable_grad():
+            grads = torch.autograd.grad(self.advance(self._probe(), 0, 1).sum(), frozen, allow_unused=True)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        return [p for p, grad in zip(frozen, grads, strict=True) if grad is not None]
+
+    def _probe(self) -> Tensor:
+        size = self.image_size
+        return torch.linspace(0, 1, 3 * size * size, device=self.device).view(1, 3, size, size)
+
+    @torch.no_grad()
+    def check_stages(self) -> None:
+        """Refuse an architecture whose forward pass is more than stem, blocks and norm."""
+        images = self._probe()
+        expected = self._library_patches((images - self.mean) / self.std)[:, -(self.grid**2) :]
+        if not torch.allclose(self(images)[:, 1:], expected, atol=1e-3, rtol=1e-3):
+            raise ValueError(f"backbone {self.spec.name!r} is not a plain vision transformer (stem, blocks, norm)")

@@ -1,0 +1,72 @@
+"""What a session needs from a head."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Targets(NamedTuple):
+    """The rows' labels. Mixup gives a row two classes, so each field is (rows, 2)."""
+
+    labels: Tensor
+    shares: Tensor
+    """How much of the row each class is; the two add up to 1."""
+    rarity: Tensor
+    """The mean class count of the whole batch over this class's count."""
+
+
+class ClassStatistics(NamedTuple):
+    means: Tensor
+    """The mean summary of each class."""
+    counts: Tensor
+    """How many images each mean was taken over."""
+    scatter: Tensor | None = None
+    """The within-class covariance of the summaries, when they are vectors and it was asked for."""
+
+
+class Head(nn.Module, ABC):
+    summary_shape: tuple[int, ...]
+    uses_means = False
+    """Whether scores come from class means, so that `fit` must see them before training as well as after."""
+    couples_rows = False
+    """Whether `batch_loss` is in use."""
+    stochastic = True
+    """Whether its loss may draw from torch's default generator, which each step then has to seed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.classes = 0
+        self.base_classes = 0
+
+    @property
+    def incremental(self) -> bool:
+        return self.classes > self.base_classes
+
+    def grow(self, new: int) -> None:
+        """Make room for a session's classes."""
+        self.classes += new
+        self.base_classes = self.base_classes or new
+
+    @abstractmethod
+    def summarise(self, tokens: Tensor) -> Tensor:
+        """The part of the tokens that this head reads, (batch, *summary_shape). It has no parameters."""
+
+    @abstractmethod
+    def forward(self, summaries: Tensor) -> Tensor:
+        """Cosines (batch, classes), in fp32."""
+
+    @abstractmethod
+    def trainable(self) -> list[tuple[list[nn.Parameter], float]]:
+        """The parameters that the current session trains, in groups, each with its share of the learning rate."""
+
+    @abstractmethod
+    def row_losses(self, summaries: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
+        """One loss a row, and the sums over rows that `batch_loss` takes, if it is in use."""
+
+    def batch_loss(self, moments: Tensor) -> Tensor:
+        """The part of the loss that is not a mean over rows, from the whole batch's sums."""
+        raise NotImplementedError
+
+    def fit(self, statistics: ClassStatistics) -> None:
+        """Take in the statistics of all classes so far."""

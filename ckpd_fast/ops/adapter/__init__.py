@@ -1,0 +1,5 @@
+"""The adapted linear layer."""
+
+from ckpd_fast.ops.adapter.op import adapter_linear
+
+__all__ = ["adapter_linear"]

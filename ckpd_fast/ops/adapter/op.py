@@ -1,0 +1,116 @@
+"""The adapted linear layer y = x (W' + BA)ᵀ + bias, and its backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.ops.adapter import merged, reference
+from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
+from ckpd_fast.ops.bridges import to_triton
+from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
+from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.probe import fixed_inputs, largest_error
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def _triton(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    from ckpd_fast.kernels import adapter
+
+    return (adapter.linear if len(rows) else reference.forward)(rows, frozen, b, a, bias)
+
+
+ADAPTER = Op(
+    "adapter_linear",
+    {
+        to_triton.TRITON: to_triton.backend(_triton),
+        "merged": Backend(merged.forward),
+        REFERENCE: Backend(reference.forward),
+    },
+)
+
+
+def adapter_linear(
+    x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """x (W' + BA)ᵀ + bias, differentiable in every tensor.
+
+    `x` is (..., d_in), `frozen` is W' (d_out, d_in), `b` is (d_out, r), `a` is (r, d_in) and `bias` is (d_out,).
+    The result is (..., d_out) in the dtype of `x`, or in autocast's. The other tensors have that dtype too, or
+    are fp32 beside a half-precision `x`; each gradient has the dtype of its tensor.
+    Backends: `"triton"`, `"merged"` (PyTorch's matmuls in the cheapest order) and `"reference"`.
+    """
+    weights = {"frozen": frozen, "b": b, "a": a}
+    check_tensors({"x": x, **weights}, {"bias": bias})
+    check_rows("x", x)
+    check_shape("frozen", frozen, d_out=None, d_in=x.shape[-1])
+    check_shape("b", b, d_out=frozen.shape[0], rank=None)
+    check_shape("a", a, rank=b.shape[1], d_in=x.shape[-1])
+    check_shape("bias", bias, d_out=frozen.shape[0])
+    check_rows("b", b)
+    kind = x.device.type
+    autocast = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    if autocast:
+        x = x.to(torch.get_autocast_dtype(kind))
+    dtypes = (*_HALF, torch.float32) if autocast else (x.dtype, torch.float32) if x.dtype in _HALF else (x.dtype,)
+    for name, weight in (weights | {"bias": bias}).items():
+        if weight is not None and weight.dtype not in dtypes:
+            raise TypeError(f"{name}: is {weight.dtype}, but x is {x.dtype}")
+    return _adapter(x, frozen, b, a, bias, backend)
+
+
+@torch.library.custom_op("ckpd_fast::adapter_linear", mutates_args=())
+def _adapter(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    forward = ADAPTER.pick(backend, x)
+    with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+        y = forward(x.reshape(-1, x.shape[-1]), frozen, b, a, bias)
+    # Not a view: autograd refuses in-place activations on a view made inside an op.
+    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(frozen)))
+
+
+@_adapter.register_fake
+def _(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    return x.new_empty(*x.shape[:-1], frozen.shape[0])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.backend = for_backward(inputs[5])
+
+
+def _rows_product(y: Tensor, x: Tensor) -> Tensor:
+    """yᵀx. oneDNN copies a transposed first operand, so the narrower one goes there."""
+    return linear(y.T, x.T) if y.shape[1] <= x.shape[1] else linear(x.T, y.T).T
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, frozen, b, a = ctx.saved_tensors
+    needs_x, needs_frozen, needs_b, needs_a, *rest = ctx.needs_input_grad
+    (d_out, d_in), rank = frozen.shape, a.shape[0]
+    rows, grad = x.reshape(-1, d_in), grad.reshape(-1, d_out).contiguous()
+    dx = d_frozen = db = da = None
+    with torch.autocast(x.device.type, enabled=False):
+        if needs_x:
+            # dx = grad (W' + BA): the forward op on the transposed layer.
+            dx = _adapter(grad, frozen.T, a.T, b.T, None, ctx.backend).view(x.shape)
+        b, a = b.to(x.dtype), a.to(x.dtype)
+        through_rank = 2 * rank * (d_out + d_in) <= d_out * d_in or not merged.many(rows.shape[0], d_out, d_in)
+        if needs_frozen or (needs_b and needs_a and not through_rank):
+            d_frozen = _rows_product(grad, rows)
+        if needs_b:
+            db = _rows_product(grad, linear(rows, a)) if d_frozen is None else linear(d_frozen, a)
+        if needs_a:
+            da = _rows_product(linear(grad, b.T), rows) if d_frozen is None else _rows_product(b, d_frozen)
+        d_bias = grad.sum(0) if rest and rest[0] else None
+    return dx, d_frozen if needs_frozen else None, db, da, d_bias, None
+
+
+_adapter.register_autograd(_backward, setup_context=_save)
+
+
+def probe(device: torch.device, backend: str) -> float:
+    """The largest relative error of the output and gradients against float64, on small fixed inputs."""
+    shapes = (144, 80), (144, 8), (8, 80), (144,)
+    # Few tokens and many take different routes.
+    return max(largest_error(adapter_linear, fixed_inputs((n, 80), *shapes), device, backend) for n in (5, 150))

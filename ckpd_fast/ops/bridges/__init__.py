@@ -1,0 +1,1 @@
+"""How the ops reach code that is not PyTorch: our C libraries, Triton, and the kernels of mamba-ssm."""

@@ -1,0 +1,6 @@
+"""The selective scan, over sequences and over grids."""
+
+from ckpd_fast.ops.scan.grid import selective_scan_2d
+from ckpd_fast.ops.scan.sequence import selective_scan
+
+__all__ = ["selective_scan", "selective_scan_2d"]

@@ -1,0 +1,111 @@
+"""The selective scan over sequences, with the arguments of mamba-ssm's `selective_scan_fn`."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.ops.bridges import to_mamba
+from ckpd_fast.ops.checks import check_shape, check_states, check_tensors
+from ckpd_fast.ops.probe import fixed_inputs, largest_error
+from ckpd_fast.ops.scan.inputs import ScanInputs
+from ckpd_fast.ops.scan.op import SCAN, scan
+
+
+def selective_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    *,
+    backend: str = "auto",
+) -> Any:
+    """Mamba's selective scan, differentiable in every tensor.
+
+        Δ = softplus(delta + delta_bias),  h_t = exp(Δ_t A) h_{t−1} + Δ_t B_t u_t,  y_t = (C_t·h_t + D u_t) SiLU(z_t)
+
+    Args:
+        u, delta, z: (batch, channels, length), with any strides.
+        A: (channels, states), real.
+        B, C: each (batch, states, length), grouped (batch, groups, states, length), or fixed (channels, states).
+        D, delta_bias: (channels,).
+        delta_softplus: whether softplus is applied.
+        backend: "auto", "native", "mamba" or "reference".
+
+    Returns:
+        y, with the shape and dtype of u; with `return_last_state`, the pair of y and h (batch, channels, states).
+        Dtypes may be mixed. The state is float32, or float64 if any input is.
+    """
+    check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C}, {"D": D, "z": z, "delta_bias": delta_bias})
+    check_shape("u", u, batch=None, channels=None, length=None)
+    batch, channels, length = u.shape
+    check_shape("delta", delta, batch=batch, channels=channels, length=length)
+    check_shape("z", z, batch=batch, channels=channels, length=length)
+    check_shape("A", A, channels=channels, states=None)
+    check_shape("D", D, channels=channels)
+    check_shape("delta_bias", delta_bias, channels=channels)
+    states = check_states(A)
+    groups = math.lcm(_count_groups("B", B, u, states), _count_groups("C", C, u, states))
+    if backend == to_mamba.MAMBA:
+        return SCAN.pick(backend, u)(u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_last_state)
+
+    split = (groups, channels // groups)
+    inputs = ScanInputs(
+        u=u.mT.unflatten(2, split),
+        delta=delta.mT.unflatten(2, split),
+        A=A.unflatten(0, split),
+        B=_by_group(B, split),
+        C=_by_group(C, split),
+        D=A.new_zeros(split) if D is None else D.unflatten(0, split),
+        bias=A.new_zeros(split) if delta_bias is None else delta_bias.unflatten(0, split),
+        z=None if z is None else z.mT.unflatten(2, split),
+        softplus=bool(delta_softplus),
+        height=0,
+    )
+    out, state = scan(inputs, backend, keep_state=bool(return_last_state))
+    y = out.flatten(2).mT
+    return (y, state.flatten(1, 2)) if return_last_state else y
+
+
+def _count_groups(name: str, weights: Tensor, u: Tensor, states: int) -> int:
+    batch, channels, length = u.shape
+    if weights.ndim == 2:
+        check_shape(name, weights, channels=channels, states=states)
+        return 1
+    if weights.ndim != 4:
+        check_shape(name, weights, batch=batch, states=states, length=length)
+        return 1
+    check_shape(name, weights, batch=batch, groups=None, states=states, length=length)
+    groups = int(weights.shape[1])
+    if groups == 0 or channels % groups:
+        raise ValueError(f"{name}: {groups} groups do not divide {channels} channels")
+    return groups
+
+
+def _by_group(weights: Tensor, split: tuple[int, int]) -> Tensor:
+    if weights.ndim == 2:
+        return weights.unflatten(0, split)[None, None]
+    if weights.ndim == 3:
+        weights = weights[:, None]
+    if weights.shape[1] != split[0]:
+        weights = weights.repeat_interleave(split[0] // weights.shape[1], dim=1)
+    return weights.permute(0, 3, 1, 2).unsqueeze(3)
+
+
+def probe(device: torch.device, backend: str) -> float:
+    """The largest relative error of a small forward and backward pass, against the reference in float64."""
+    errors = []
+    for states in (5, 70):  # CUDA has one kernel for few states and one for many
+        tokens, weights = (2, 40, 19), (2, states, 19)
+        u, delta, A, *rest = fixed_inputs(tokens, tokens, (40, states), weights, weights, (40,), tokens, (40,))
+        op = partial(selective_scan, delta_softplus=True)
+        errors.append(largest_error(op, [u, delta, -A.exp(), *rest], device, backend))
+    return max(errors)

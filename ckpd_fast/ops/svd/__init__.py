@@ -1,0 +1,6 @@
+"""Spectra and smallest singular vectors of many matrices at once."""
+
+from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
+from ckpd_fast.ops.svd.op import SVD, batched_svd
+
+__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "map_batches"]

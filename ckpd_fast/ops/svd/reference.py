@@ -1,0 +1,22 @@
+"""Singular values and the smallest singular vectors by a loop of float64 SVDs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Triplet = tuple[Tensor, Tensor, Tensor]
+
+
+def singular_values(matrices: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.linalg.svdvals(matrix.double()).cpu() for matrix in matrices]
+
+
+def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[Triplet]:
+    return [direct_triplet(matrix, rank) for matrix, rank in zip(matrices, ranks, strict=True)]
+
+
+def direct_triplet(matrix: Tensor, rank: int) -> Triplet:
+    """U, S and Vh of the `rank` smallest components, from a full SVD: slow, and right at any condition number."""
+    u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
+    return u[:, -rank:].clone(), s[-rank:].clone(), vh[-rank:].clone()

@@ -1,0 +1,113 @@
+"""The device, the precision, and this process among those that torchrun started."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _joined() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else 0
+
+
+def pick_device(name: str) -> torch.device:
+    """`"auto"` is a GPU if there is one. Under torchrun, a bare `"cuda"` is the local rank's GPU."""
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError:
+        raise ValueError(f"device: expected auto, cpu, cuda or cuda:N, got {name!r}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device: sessions run on cpu or cuda, not {name!r}")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device: cuda:{index} was asked for, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies bf16 in hardware."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
+
+
+@contextmanager
+def process_group(device_name: str) -> Iterator[None]:
+    """Join the other processes if torchrun started this one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or _joined():
+        yield
+        return
+    device = pick_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def add_up(tensor: Tensor) -> Tensor:
+    """The sum over all ranks, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def chunks(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def my_chunks(count: int, size: int) -> list[slice]:
+    """This rank's share of `count` items in chunks. Chunks have the same bounds for any number of ranks."""
+    return chunks(count, size)[rank() :: world_size()]
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone, and give every rank its result or its error. Only rank 0 touches the files."""
+    if world_size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """To the device, without waiting for its queue."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,52 @@
+"""The state of a session's training, saved now and then so that a killed run loses little."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckpd_fast import files, runtime
+
+_KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Holds only what training changes. The rest of a session's set-up is recomputed, and comes out the same."""
+
+    path: Path
+    identity: str
+    """Of the session: the model before it, its settings and its images."""
+    resume: bool
+
+    def save(self, optimizer: Optimizer, step: int) -> None:
+        tensors: dict[str, Tensor] = {f"parameter/{index}": value for index, value in enumerate(_parameters(optimizer))}
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= files.prefixed(f"optimizer/{index}", state)
+        files.write(self.path, _KIND, {"identity": self.identity, "step": step}, tensors)
+
+    def restore(self, optimizer: Optimizer) -> int:
+        """The number of steps already taken; 0 if there is nothing to resume."""
+        header, tensors = runtime.on_leader(self._read)
+        if not header:
+            return 0
+        if header["identity"] != self.identity:
+            raise ValueError(f"{self.path} is from other images or settings; use those, or start again without resume")
+        state = {}
+        with torch.no_grad():
+            for index, parameter in enumerate(_parameters(optimizer)):
+                parameter.copy_(tensors[f"parameter/{index}"])
+                state[index] = files.under(f"optimizer/{index}", tensors)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        return header["step"]
+
+    def _read(self) -> tuple[dict, dict[str, Tensor]]:
+        if not (self.resume and self.path.is_file()):
+            return {}, {}
+        return files.read(self.path, _KIND, lambda header, tensors: (header, tensors))
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,42 @@
+"""A trained model in formats that need no ckpd_fast."""
+
+import copy
+import dataclasses
+import importlib.util
+import tempfile
+from pathlib import Path
+
+import torch
+
+from ckpd_fast import files
+from ckpd_fast.state import State
+
+
+def export(state: State, folder: Path, onnx: bool) -> None:
+    """Write `backbone/`, `classifier.pt2`, `classifier.json` and, if asked, `classifier.onnx`: all of them or none."""
+    if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ValueError("ONNX export needs the onnx extra: pip install onnx onnxscript")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder")
+    classifier = copy.deepcopy(state.classifier).cpu()
+    del classifier.memory  # it holds training images
+    size = classifier.backbone.image_size
+    program = torch.export.export(
+        classifier, (torch.rand(2, 3, size, size),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    )
+    program.example_inputs = None
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
+        draft = Path(scratch) / "export"
+        (draft / "backbone").mkdir(parents=True)
+        classifier.backbone.export(draft / "backbone")
+        torch.export.save(program, draft / "classifier.pt2")
+        if onnx:
+            names = {"input_names": ["images"], "output_names": ["scores"]}
+            torch.onnx.export(program, (), draft / "classifier.onnx", verbose=False, **names)  # type: ignore[arg-type]
+        prepare = dataclasses.asdict(classifier.backbone.preprocess)
+        files.write_json(draft / "classifier.json", {"classes": state.classes, "preprocessing": prepare})
+        folder.mkdir(exist_ok=True)
+        for path in draft.iterdir():
+            path.rename(folder / path.name)

@@ -1,0 +1,55 @@
+"""One session on a model folder, which holds the last good model whenever the process stops."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ckpd_fast import runtime
+from ckpd_fast.data.folders import class_folders
+from ckpd_fast.learner import Learner
+from ckpd_fast.storage import model_folder
+from ckpd_fast.storage.resume import continues
+from ckpd_fast.training.events import Callback
+
+
+def train(
+    images: Path,
+    folder: Path,
+    preset: str,
+    settings: Mapping[str, Any],
+    *,
+    resume: bool,
+    overwrite: bool,
+    callback: Callback | None,
+) -> Learner:
+    """The base session on class folders. An earlier model in `folder` stays until the new one is whole."""
+    samples = class_folders(images)
+    learner = Learner(preset, settings)
+    with model_folder.claimed(folder):
+        going_on = continues(folder, resume=resume, overwrite=overwrite)
+        if going_on and not overwrite and runtime.on_leader(lambda: model_folder.holds_model(folder)):
+            learner = Learner.load(folder, settings)
+            if {sample.label for sample in samples} != set(learner.classes):
+                raise FileExistsError(f"{folder} holds a model of other classes; pass --overwrite to replace it")
+        return _teach(learner, samples, folder, resume, overwrite, callback)
+
+
+def learn(
+    images: Path, folder: Path, settings: Mapping[str, Any], *, resume: bool, callback: Callback | None
+) -> Learner:
+    """One more session, in place."""
+    samples = class_folders(images)
+    runtime.on_leader(
+        lambda: model_folder.read_manifest(folder)
+    )  # before the lock, which would create a mistyped folder
+    with model_folder.claimed(folder):
+        return _teach(Learner.load(folder, settings), samples, folder, resume, False, callback)
+
+
+def _teach(
+    learner: Learner, samples: Any, folder: Path, resume: bool, overwrite: bool, callback: Callback | None
+) -> Learner:
+    learner.learn(samples, callback=callback, checkpoint=folder / model_folder.CHECKPOINT, resume=resume)
+    learner.save(folder, overwrite=overwrite)
+    model_folder.drop_checkpoint(folder)
+    return learner

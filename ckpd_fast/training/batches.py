@@ -1,0 +1,92 @@
+"""Which rows each training step sees. A pure function of the seed and the step, so that a resumed run, or one on
+more devices, sees the same."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpd_fast.config.schema import AugmentSettings
+from ckpd_fast.data.augment import DRAWS
+from ckpd_fast.models.heads import Targets
+from ckpd_fast.seeds import derive_seed, generator
+
+
+class Stream:
+    """The items of `pool` without end, reshuffled after each pass."""
+
+    def __init__(self, pool: Tensor, seed: int) -> None:
+        self._pool, self._seed = pool, seed
+        self._epoch, self._order = -1, pool
+
+    def take(self, start: int, count: int) -> Tensor:
+        parts = [self._pool[:0]]
+        while count:
+            epoch, offset = divmod(start, len(self._pool))
+            if epoch != self._epoch:
+                order = torch.randperm(len(self._pool), generator=generator(self._seed, epoch))
+                self._epoch, self._order = epoch, self._pool[order]
+            parts.append(self._order[offset : offset + count])
+            start, count = start + len(parts[-1]), count - len(parts[-1])
+        return torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Image rows, then rows that replay a stored class mean. All on the host."""
+
+    items: Tensor
+    """Each image row's view × image count + image."""
+    draws: Tensor
+    """(image rows, DRAWS), for views that are not fixed."""
+    means: Tensor
+    """The class of each mean row."""
+    targets: Targets
+
+    def __len__(self) -> int:
+        return len(self.items) + len(self.means)
+
+    def piece(self, index: int, pieces: int) -> "Batch":
+        """One of `pieces` nearly equal parts. Rows 2i and 2i + 1, which Mixup blends, stay together."""
+        pairs = (len(self.items) + 1) // 2
+        first, last = (pairs * bound // pieces for bound in (index, index + 1))
+        # Mean rows follow the image rows, so that a piece has images or is empty.
+        means = slice(len(self.means) * first // pairs, len(self.means) * last // pairs)
+        return self.part(slice(2 * first, 2 * last), means)
+
+    def part(self, images: slice, means: slice) -> "Batch":
+        count = len(self.items)
+        targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
+        return Batch(self.items[images], self.draws[images], self.means[means], targets)
+
+
+def partners(count: int, device: torch.device | None = None) -> Tensor:
+    """The row that Mixup blends into each row. A last odd row has itself."""
+    return (torch.arange(count, device=device) ^ 1).clamp(max=count - 1)
+
+
+class Batches:
+    def __init__(
+        self, labels: Tensor, size: int, mean_pool: Tensor, mean_rows: int, augment: AugmentSettings, seed: int
+    ) -> None:
+        self._labels, self._size, self._mean_rows = labels, size, mean_rows
+        self._augment, self._seed = augment, seed
+        self._images = Stream(torch.arange(len(labels)), derive_seed(seed, "images"))
+        self._means = Stream(mean_pool, derive_seed(seed, "means"))
+
+    def at(self, step: int) -> Batch:
+        size, random = self._size, generator(self._seed, "step", step)
+        images = self._images.take(step * size, size)
+        means = self._means.take(step * self._mean_rows, self._mean_rows)
+        views = torch.randint(max(self._augment.fixed_views, 1), (size,), generator=random)
+
+        own = torch.cat([self._labels[images], means])
+        other, share = own.clone(), torch.ones(len(own))
+        if alpha := self._augment.mixup:
+            blend = torch.from_numpy(np.random.default_rng([self._seed, step]).beta(alpha, alpha, size))
+            other[:size], share[:size] = own[partners(size)], torch.maximum(blend, 1 - blend)
+        labels, counts = torch.stack([own, other], 1), own.bincount()
+        rarity = len(own) / counts.count_nonzero() / counts[labels]
+        targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
+        return Batch(views * len(self._labels) + images, torch.rand(size, DRAWS, generator=random), means, targets)

@@ -1,0 +1,55 @@
+"""A session's images, decoded once and checked before anything trains."""
+
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpd_fast.data.decoding import Preprocess, Sample
+from ckpd_fast.runtime import upload
+from ckpd_fast.training.events import Reporter
+
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Tensor
+    """(count, 3, S, S) uint8, on the host."""
+    labels: Tensor
+    digest: str
+    """Of the pixels and class names, wherever the files lie."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+def decode_all(
+    samples: Sequence[Sample], classes: Sequence[str], prepare: Preprocess, budget: int, reporter: Reporter
+) -> Images:
+    """Pixels beyond `budget` bytes go to a temporary file, which the system pages in and out."""
+    shape = (len(samples), 3, prepare.size, prepare.size)
+    digest = hashlib.sha256(repr([sample.label for sample in samples]).encode())
+    pixels = np.empty(shape, np.uint8) if np.prod(shape) <= budget else None
+    with tempfile.TemporaryFile() as spill:
+        for start in reporter.track("read", range(0, len(samples), _CHUNK)):
+            chunk = prepare.batch(samples[start : start + _CHUNK]).contiguous().numpy()
+            digest.update(chunk.data)
+            if pixels is None:
+                spill.write(chunk.data)
+            else:
+                pixels[start : start + _CHUNK] = chunk
+        if pixels is None:
+            spill.flush()
+            pixels = np.memmap(spill, np.uint8, "r+", shape=shape)
+    numbers = {name: number for number, name in enumerate(classes)}
+    return Images(torch.from_numpy(pixels), torch.tensor([numbers[s.label] for s in samples]), digest.hexdigest())
+
+
+def as_input(pixels: Tensor, device: torch.device) -> Tensor:
+    """uint8 pixels as the backbone takes them."""
+    return upload(pixels, device).float().div_(255)

@@ -1,0 +1,115 @@
+"""One optimiser step on a global batch, divided among processes and accumulation steps. It never waits for a GPU."""
+
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ckpd_fast import runtime
+from ckpd_fast.config.schema import RuntimeSettings, Schedule
+from ckpd_fast.models.classifier import Classifier
+from ckpd_fast.models.heads import Targets
+from ckpd_fast.runtime import upload
+from ckpd_fast.training.batches import Batch
+from ckpd_fast.training.feed import Feed
+from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
+
+
+class _Objective(nn.Module):
+    def __init__(self, classifier: Classifier, start: int, weights: Mapping[str, float]) -> None:
+        super().__init__()
+        self.classifier, self.start = classifier, start
+        self.terms = [(LOSS_TERMS.find("losses", name), weight) for name, weight in weights.items() if weight]
+
+    def forward(self, x: Tensor, means: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
+        summaries = torch.cat([self.classifier.summarise(x, self.start), self.classifier.memory.means[means]])
+        losses, moments = self.classifier.head.row_losses(summaries, targets)
+        for term, weight in self.terms:
+            losses = losses + weight * term(Rows(summaries, targets, self.classifier)).expand_as(losses)
+        return losses.sum(), moments
+
+
+def parameter_groups(classifier: Classifier, schedule: Schedule) -> list[dict[str, Any]]:
+    """What the session trains. Parameters of the head that it leaves out are frozen."""
+    groups = [(parameters, share * schedule.lr) for parameters, share in classifier.head.trainable()]
+    groups.append(([p for p in classifier.backbone.parameters() if p.requires_grad], schedule.backbone_lr))
+    classifier.requires_grad_(False)
+    return [
+        {"params": [parameter.requires_grad_(True) for parameter in parameters], "lr": lr, "peak_lr": lr}
+        for parameters, lr in groups
+        if parameters and lr
+    ]
+
+
+class Stepper:
+    def __init__(
+        self,
+        classifier: Classifier,
+        groups: list[dict[str, Any]],
+        feed: Feed,
+        schedule: Schedule,
+        limits: RuntimeSettings,
+    ) -> None:
+        self._head, self._feed, self._schedule, self._limits = classifier.head, feed, schedule, limits
+        self._device = classifier.backbone.device
+        self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
+        s = schedule
+        self.optimizer: torch.optim.Optimizer = (
+            torch.optim.SGD(groups, momentum=s.momentum, weight_decay=s.weight_decay, fused=True)
+            if s.optimizer == "sgd"
+            else torch.optim.AdamW(groups, betas=(s.momentum, 0.999), weight_decay=s.weight_decay, fused=True)
+        )
+        self._objective: Any = _Objective(classifier, feed.start, schedule.losses)
+        self._no_sync: Any = nullcontext
+        if runtime.world_size() > 1:
+            self._objective = DistributedDataParallel(self._objective, broadcast_buffers=False)
+            self._no_sync = self._objective.no_sync
+        if limits.compile:
+            self._objective = torch.compile(self._objective)
+
+    def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
+        """Take the step. Returns this rank's part of the batch's loss."""
+        ranks = runtime.world_size()
+        turns = math.ceil(len(batch.items) / (ranks * (self._limits.micro_batch // 2 * 2)))
+        pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]
+        # With more ranks than pairs of rows, an idle rank still has to join the backward pass: it runs with weight 0.
+        weighted = [(piece, 1.0) if len(piece) else (batch.part(slice(0, 1), slice(0, 0)), 0.0) for piece in pieces]
+        whole = self._whole_moments(weighted) if self._head.couples_rows and ranks * turns > 1 else None
+
+        total = torch.zeros((), device=self._device)
+        for turn, (piece, weight) in enumerate(weighted):
+            with self._no_sync() if turn < turns - 1 else nullcontext():
+                rows, moments = self._forward(piece, weight)
+                loss = rows / len(batch)
+                total += loss.detach()
+                if moments is not None:
+                    coupled = self._head.batch_loss(moments if whole is None else whole + (moments - moments.detach()))
+                    total += coupled.detach() / (ranks * turns)
+                    loss = loss + coupled
+                # DDP averages over ranks, and each loss is already a share of the whole.
+                (loss * ranks).backward()
+
+        if self._schedule.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self._schedule.clip)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_scale
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total
+
+    def _forward(self, piece: Batch, weight: float) -> tuple[Tensor, Tensor | None]:
+        x = self._feed.rows(piece)
+        targets = Targets(*(upload(field, self._device) for field in piece.targets))
+        with runtime.autocast(self._limits.precision, self._device):
+            rows, moments = self._objective(x, upload(piece.means, self._device), targets)
+        return rows * weight, None if moments is None else moments * weight
+
+    @torch.no_grad()
+    def _whole_moments(self, weighted: list[tuple[Batch, float]]) -> Tensor:
+        """Losses that compare rows need the whole batch's sums before any piece's gradient can be taken."""
+        moments: list[Any] = [self._forward(piece, weight)[1] for piece, weight in weighted]
+        return runtime.add_up(torch.stack(moments).sum(0))

@@ -1,0 +1,160 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import ckpd_fast as ckpd
+from tests.adapt.oracle import assert_unchanged, snapshot
+from tests.tiny import pairs
+
+
+def taught(recipe, settings=None, callback=None):
+    learner = ckpd.Learner(recipe, settings)
+    learner.learn(pairs("abcd", 8), callback=callback)
+    learner.learn(pairs("ef", 4), callback=callback)
+    return learner
+
+
+def losses(recipe, settings=None):
+    events = []
+    taught(recipe, settings, events.append)
+    return torch.tensor([event["loss"] for event in events if event["kind"] == "step"])
+
+
+@pytest.fixture(scope="module")
+def folder(recipes, tmp_path_factory):
+    taught(recipes["etf"]).save(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.mark.parametrize("head", ["etf", "prototype"])
+def test_learns_new_classes_and_keeps_old_ones(recipes, device, head):
+    learner = taught(recipes[head], {"session.steps": 100, "runtime.device": str(device)})
+    result = learner.evaluate(pairs("abcdef", 5, first=50))
+    assert result.base_accuracy >= 90 and result.novel_accuracy >= 90
+    assert len(learner.model.memory.images) == len(learner.model.memory.means) == 6
+
+
+@pytest.mark.parametrize("method", ["ckpd", "kpd", "freeze", "full", "svd", "asvd", "lora"])
+def test_each_method_changes_only_its_part_of_the_backbone(folder, tmp_path, method):
+    learner = ckpd.Learner.load(folder, {"adapt.method": method, "session.steps": 3})
+    before = snapshot(learner.model.backbone.net)
+    layers = learner.learn(pairs("g", 3))["layers"]
+    after = learner.model.backbone.net.state_dict()
+    assert list(after) == list(before)
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    if method == "full":
+        assert changed == {key for key in before if not key.startswith("norm.")}
+    else:
+        assert changed == {f"{name}.weight" for name in layers} and len(layers) == (method != "freeze") * 3
+    if method == "kpd":  # it keeps its first adapters, also through a save
+        learner.save(tmp_path)
+        record = ckpd.Learner.load(tmp_path).learn(pairs("h", 3))
+        assert record["layers"] == layers and "decompose" not in record["stages"]
+
+
+@pytest.mark.parametrize("block", ["ss2d", "ssm"])
+def test_fast_and_reference_backends_give_one_loss_curve(recipes, device, block):
+    settings = {"etf.block": block, "base.lr": 0.01, "runtime.device": str(device)}
+    fast = losses(recipes["etf"], settings)
+    with ckpd.ops.reference_only():
+        torch.testing.assert_close(losses(recipes["etf"], settings), fast, rtol=5e-3, atol=1e-3)
+    assert fast[39] < fast[0] / 4
+
+
+@pytest.mark.parametrize("change", [{"runtime.micro_batch": 2}, {"runtime.cache_mb": 0}], ids=str)
+@pytest.mark.parametrize("views", [{"views": 3}, {"mixup": 0.4}], ids=str)
+def test_accumulation_and_caching_change_nothing(recipes, change, views):
+    augment = {"crop": 0.6, "flip": True} | views
+    settings = {"base.steps": 4, "session.steps": 4, "etf.separate": 0.5, "etf.suppress_base": 10, "etf.balance": True}
+    settings |= {"base.augment": augment, "session.augment": augment}
+    torch.testing.assert_close(*(losses(recipes["etf"], settings | c) for c in (change, {})), rtol=1e-3, atol=1e-4)
+
+
+def test_classes_of_any_size_from_a_single_base_class(recipes):
+    learner = ckpd.Learner(recipes["prototype"], {"runtime.precision": "bf16"})
+    learner.learn(pairs("a", 1))
+    learner.learn(pairs("b", 2) + pairs("c", 500))
+    assert learner.evaluate(pairs("bc", 3, first=600)).accuracy == 100
+
+
+def test_a_failed_session_changes_nothing(folder):
+    learner = ckpd.Learner.load(folder, {"session.lr": 1e30})
+    before = snapshot(learner.model)
+    with pytest.raises(ValueError, match="already learned the class 'e'"):
+        learner.learn(pairs("eg", 2))
+    with pytest.raises(FloatingPointError, match="diverged"):
+        learner.learn(pairs("g", 2))
+    assert_unchanged(learner.model, before)
+    assert learner.classes == list("abcdef")
+
+
+def test_limits_and_bad_settings_are_refused_before_training(recipes):
+    with pytest.raises(ValueError, match="20,001 classes is over the limit"):
+        ckpd.Learner(recipes["prototype"]).learn([("unread.png", label) for label in range(20_001)])
+    with pytest.raises(ValueError, match=r"adapt\.rank: expected 1 to 32"):
+        ckpd.Learner(recipes["etf"], {"adapt.rank": 33}).learn([("unread.png", 0)])
+
+
+def test_a_stale_learner_cannot_save_over_newer_sessions(folder, tmp_path):
+    first, second = (ckpd.Learner.load(folder, {"session.steps": 1}) for _ in range(2))
+    first.learn(pairs("g", 2))
+    second.learn(pairs("h", 2))
+    first.save(tmp_path)
+    with pytest.raises(FileExistsError, match="saving would lose them"):
+        second.save(tmp_path)
+    assert ckpd.Learner.load(tmp_path).classes[-1] == "g"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "message"),
+    [
+        ("weights-*", lambda content: content[:-1], "damaged or truncated"),
+        ("model.json", lambda content: content[:99], "model.json is damaged"),
+        ("model.json", lambda content: content.replace(b'version": 1', b'version": 2'), "format version 2"),
+    ],
+)
+def test_a_damaged_folder_is_named(folder, tmp_path, pattern, damage, message):
+    ckpd.Learner.load(folder).save(tmp_path)
+    (path,) = tmp_path.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        ckpd.Learner.load(tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_gpu_model_opens_on_a_cpu(recipes, tmp_path):
+    learner, x = taught(recipes["etf"], {"runtime.device": "cuda"}), torch.rand(3, 3, 16, 16)
+    learner.save(tmp_path)
+    on_cpu = ckpd.Learner.load(tmp_path, {"runtime.device": "cpu"})
+    torch.testing.assert_close(on_cpu.model(x), learner.model(x.cuda()).cpu(), rtol=0, atol=5e-3)
+
+
+def test_the_exported_classifier_runs_without_this_package(recipes, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    learner, x = ckpd.Learner(recipes["etf"], {"base.steps": 2}), torch.rand(3, 3, 16, 16)
+    learner.learn(pairs("ab", 2))
+    learner.export(tmp_path / "out", onnx=True)
+    torch.save(x, tmp_path / "x.pt")
+    code = "import sys, torch; sys.modules['ckpd_fast'] = None\n"
+    code += "print(torch.export.load('out/classifier.pt2').module()(torch.load('x.pt')).tolist())"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+    (scores,) = onnxruntime.InferenceSession(tmp_path / "out/classifier.onnx").run(None, {"images": x.numpy()})
+    for found in (json.loads(printed), scores):
+        torch.testing.assert_close(torch.tensor(found), learner.model(x), rtol=0, atol=1e-4)
+    assert json.loads((tmp_path / "out/classifier.json").read_bytes())["classes"] == ["a", "b"]
+
+
+def test_two_learners_in_threads_learn_what_each_does_alone(recipes):
+    def weights(seed):
+        settings = {"seed": seed, "base.steps": 3, "session.steps": 6, "adapt.dropout": 0.3}
+        return snapshot(taught(recipes["etf"], settings).model)
+
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(weights, (1, 2)))
+    torch.testing.assert_close(together, [weights(1), weights(2)], rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), before)
