@@ -77,6 +77,7 @@ def test_step(compare, device, quick, state):
         pytest.skip("left out of the quick form")
     config = state.config
     session = Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
+    session.open(None)
     schedule = config.session
     batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(
         0

@@ -110,7 +110,7 @@ class Learner:
         state, predictions = self._state, []
         prepare, chunks = (
             state.classifier.backbone.preprocess,
-            runtime.chunks(len(samples), state.config.runtime.micro_batch),
+            runtime.chunks(len(samples), scoring.chunk_size(state)),
         )
         for chunk, scores in scoring.score_chunks(state, lambda chunk: prepare.batch(samples[chunk]), chunks):
             values, numbers = (part.tolist() for part in scores.topk(min(top_k, len(classes))))

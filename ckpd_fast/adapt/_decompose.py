@@ -36,6 +36,7 @@ def decompose(
     seed: int = 0,
     distributed: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    new: Statistics | None = None,
 ) -> Plan:
     """Score every candidate layer, choose `top_k` of them, and split off their least important components.
 
@@ -53,6 +54,8 @@ def decompose(
         seed: For LoRA's A.
         distributed: Divide the layers among the ranks. All pass the same statistics and get the same plan.
         memory_budget: Bytes of scratch memory for one batch of layers. A layer that needs more runs alone.
+        new: For `method="contrast"`, the statistics of the images to be learned. B is then 0, and A holds the input
+            directions that they use most for each use by the old ones.
     """
     check_type("stats", stats, Statistics)
     how = decomposing(method)
@@ -67,9 +70,13 @@ def decompose(
     eligible, count = _eligible(model, layers, skipped, select, score, top_k)
     weights = {name: layer.weight for name, layer in layers.items()}
     _check_weights(weights, stats)
+    if how.needs_new and not (isinstance(new, Statistics) and set(weights) <= set(new.covariance)):
+        raise ValueError(
+            f'new: method="{method}" needs calibrate(..., method="{method}") of the new images, on the same layers'
+        )
     solver = SVD.pick("auto", *weights.values())
     generator = torch.Generator().manual_seed(seed)
-    sites = {name: Site(name, weight, stats, damping, generator) for name, weight in weights.items()}
+    sites = {name: Site(name, weight, stats, damping, generator, new) for name, weight in weights.items()}
 
     def over(
         names: Sequence[str], matrix: Callable[[Site], Tensor], solve: Callable[[list[str], list[Tensor]], list[T]]

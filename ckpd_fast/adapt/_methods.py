@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckpd_fast.adapt._contrast import contrast
 from ckpd_fast.adapt._site import Site, factor_dtype, ridge
 from ckpd_fast.registry import Registry
 
@@ -24,6 +25,10 @@ class Method:
     """Whether replay also gathers the mean of |X|."""
     covariances: bool = False
     """Whether replay keeps C for wide layers too, where W C would be less work."""
+    needs_new: bool = False
+    """Whether it needs the statistics of the new images too."""
+    contrasts: bool = False
+    """Whether the settings `adapt.contrast` and `adapt.fixed_a` apply to it."""
     once: bool = False
     """Whether later sessions go on training the first session's adapters."""
     unfreezes: bool = False
@@ -51,13 +56,14 @@ def _lora(site: Site, rank: int) -> tuple[Tensor, Tensor]:
 METHODS = Registry(
     "method",
     {
-        "ckpd": Method(matrix=Site.weighted),
-        "kpd": Method(matrix=Site.weighted, once=True),
+        "ckpd": Method(matrix=Site.weighted, contrasts=True),
+        "kpd": Method(matrix=Site.weighted, contrasts=True, once=True),
         "freeze": Method(),
         "full": Method(unfreezes=True),
         "svd": Method(matrix=lambda site: site.weight),
         "asvd": Method(matrix=_activation_scaled, magnitudes=True),
         "lora": Method(factors=_lora),
+        "contrast": Method(factors=contrast, covariances=True, needs_new=True, contrasts=True),
     },
 )
 

@@ -18,6 +18,8 @@ class Site:
     damping: float
     generator: torch.Generator
     """On the CPU, seeded by `decompose`."""
+    new: Statistics | None = None
+    """The statistics of the images to be learned, if `decompose` was given them."""
 
     def covariance(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """Ĉ = C + damping · mean(diag C) · I, (d_in, d_in), on the weight's device."""

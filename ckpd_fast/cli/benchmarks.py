@@ -24,6 +24,12 @@ class Part(StrEnum):
 Preset = Annotated[str, Argument(help=f"A TOML file, or one of: {', '.join(preset_names())}.")]
 Data = Annotated[str | None, Option(metavar="DIR", help="The data set, in any of its usual layouts.")]
 Splits = Annotated[str | None, Option(metavar="DIR", help="The session_N.txt lists. Without them, shots are drawn.")]
+Then = Annotated[
+    list[str] | None,
+    Option(
+        metavar="DIR", help="After the base session, a session with train/ and test/, or a folder of them. Repeatable."
+    ),
+]
 Eval = Annotated[Part | None, Option(help="The images that score each session. Default: test.")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="Default: a folder under runs/.")]
 
@@ -32,6 +38,7 @@ def run(
     preset: Preset = "demo",
     data: Data = None,
     splits: Splits = None,
+    then: Then = None,
     eval: Eval = None,
     out: Out = None,
     seed: options.Seed = None,
@@ -42,7 +49,7 @@ def run(
     tensorboard: options.TensorBoard = None,
 ) -> None:
     """Run all sessions of a benchmark, and write results.json, report.html and the model."""
-    config = _config(preset, data, splits, eval, seed, set, device)
+    config = _config(preset, data, splits, then, eval, seed, set, device)
     out = out or Path("runs") / config.name
     with runtime.process_group(config.runtime.device):
         with console.watching(tensorboard) as callback:
@@ -56,21 +63,23 @@ def sweep(
     vary: Annotated[list[str], Option(metavar="KEY=A,B,...", help="A setting and its values. Repeatable.")],
     data: Data = None,
     splits: Splits = None,
+    then: Then = None,
     eval: Eval = None,
     out: Out = None,
     seed: options.Seed = None,
     set: options.Set = None,
     device: options.Device = None,
     resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Run every combination of some settings from one base session, and compare the runs."""
-    config = _config(preset, data, splits, eval, seed, set, device)
+    config = _config(preset, data, splits, then, eval, seed, set, device)
     grid = {key: parse_value(f"[{values}]") for key, values in (options.split_pair("--vary", pair) for pair in vary)}
     out = out or Path("runs") / f"{config.name}-sweep"
     with runtime.process_group(config.runtime.device):
         folders = []
         with console.watching(None) as callback:
-            for folder in sweeps.sweep(config, grid, out, resume=resume, callback=callback):
+            for folder in sweeps.sweep(config, grid, out, resume=resume, overwrite=overwrite, callback=callback):
                 console.say(f"finished {folder}")
                 folders.append(folder)
         if runtime.rank() == 0:
@@ -89,12 +98,19 @@ def _config(
     preset: str,
     data: str | None,
     splits: str | None,
+    then: list[str] | None,
     part: Part | None,
     seed: int | None,
     pairs: list[str] | None,
     device: str | None,
 ) -> Config:
-    flags = {"data.root": data, "data.splits": splits, "data.eval": part and part.value, "seed": seed}
+    flags = {
+        "data.root": data,
+        "data.splits": splits,
+        "data.eval": part and part.value,
+        "seed": seed,
+        "data.then": then or None,
+    }
     return load_config(preset, options.settings(pairs, device, flags))
 
 
@@ -106,4 +122,5 @@ def _publish(groups: list[Group], out: Path, with_tables: bool) -> None:
         page.write_tables(groups, out)
     console.show(tables.accuracy(groups))
     console.show(tables.summary(groups))
+    console.show(tables.over_time(groups[0]) if len(groups) == 1 else tables.retained(groups))
     console.say(f"wrote {out / 'report.html'}")

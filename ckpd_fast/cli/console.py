@@ -61,6 +61,8 @@ def watching(tensorboard: Path | None) -> Iterator[Callback | None]:
             else:
                 scored = f", accuracy {event['accuracy']:.2f}%" if "accuracy" in event else ""
                 learned = f"{len(event['new_classes'])} new classes, {len(event['layers'])} adapters"
+                if event.get("margin") is not None:
+                    learned += f" (margin {event['margin']:.2f})"
                 say(f"{session}: {learned}{scored}, {sum(event['stages'].values()):.0f} s")
             if log:
                 log(event)

@@ -6,7 +6,7 @@ opens without the file that registered a method which it no longer needs.
 
 from functools import reduce
 from operator import getitem
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -16,7 +16,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -32,6 +31,7 @@ class DataSettings(Settings):
     name: str = "custom"
     root: str | None = None
     splits: str | None = None
+    then: list[str] = []
     eval: Literal["val", "test"] = "test"
     base_classes: Annotated[int, Field(ge=2)] = 60
     way: PositiveInt = 5
@@ -70,17 +70,14 @@ class AugmentSettings(Settings):
     jitter: Share = 0.0
     cutout: Share = 0.0
     mixup: NonNegativeFloat = 0.0
-
-    @model_validator(mode="after")
-    def _mixup_needs_fresh_views(self) -> Self:
-        if self.mixup and self.views:
-            raise ValueError("mixup blends new pairs at each step, so it needs views = 0")
-        return self
+    warp: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
     @property
     def fixed_views(self) -> int:
         """How many views each image has, counting itself; 0 if every step draws new ones."""
-        return self.views if self.crop < 1 or any((self.flip, self.jitter, self.cutout, self.mixup)) else 1
+        if self.mixup:
+            return 0
+        return self.views if self.crop < 1 or any((self.flip, self.jitter, self.cutout, self.warp)) else 1
 
 
 class BackboneSettings(Settings):
@@ -108,12 +105,20 @@ class Schedule(Settings):
 class BaseSchedule(Schedule):
     blocks: NonNegativeInt = 1
     seed: NonNegativeInt | None = None
+    patches: Annotated[float, Field(gt=0, le=1)] = 1.0
+    finish: Share = 0.2
+    remember: PositiveInt | None = None
 
 
 class SessionSchedule(Schedule):
     means: NonNegativeInt = 0
     base_weight: PositiveInt = 1
     novel_weight: PositiveInt = 1
+    replay: NonNegativeInt | None = None
+    nearest: Share = 0.0
+    distill: NonNegativeFloat = 0.0
+    whiten: NonNegativeFloat = 0.0
+    margin: float | None = None
 
 
 class AdaptSettings(Settings):
@@ -126,6 +131,9 @@ class AdaptSettings(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     scaling: Literal["paper", "max"] = "paper"
     damping: NonNegativeFloat = 0.01
+    blocks: PositiveInt | None = None
+    contrast: bool = False
+    fixed_a: bool = False
 
 
 class RuntimeSettings(Settings):
@@ -166,7 +174,11 @@ class Config(Settings):
         return tree
 
 
-_ADDED = ("base.losses", "session.losses")
+_ADDED = (
+    *(f"base.{key}" for key in ("losses", "augment.warp", "patches", "finish", "remember")),
+    *(f"session.{key}" for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin")),
+    *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),
+)
 """Settings that format 1 first lacked. Leaving them out of names lets an earlier release's checkpoints resume."""
 
 

@@ -13,15 +13,18 @@ from ckpd_fast.config.schema import AugmentSettings
 
 DRAWS = 10
 """Uniform numbers that one view takes."""
+_PLASTIC = 1.324717957
 
 
 def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
-    """Random resized crop, flip, colour jitter and Cutout of (batch, 3, S, S) images in [0, 1]."""
+    """Random resized crop, affine warp, flip, colour jitter and Cutout of (batch, 3, S, S) images in [0, 1]."""
     area, aspect, left, top, flip, brightness, contrast, saturation, hole_x, hole_y = draws[:, :, None, None].unbind(1)
     if settings.crop < 1:
         area = settings.crop + (1 - settings.crop) * area
         ratio = ((2 * aspect - 1) * math.log(4 / 3)).exp()
         images = _crop(images, (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1), left, top)
+    if settings.warp:
+        images = _warp(images, settings.warp * (2 * _spare(draws[:, :6]) - 1))
     if settings.flip:
         images = torch.where(flip[:, None] < 0.5, images.flip(3), images)
     if settings.jitter:
@@ -34,6 +37,28 @@ def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
         distance = torch.maximum((axis - hole_x).abs(), (axis[:, None] - hole_y).abs())
         images = images.masked_fill(distance[:, None] < settings.cutout / 2, 0.5)
     return images
+
+
+def kept_patches(draws: Tensor, grid: int, share: float) -> Tensor:
+    """For each image, the numbers of a `share` of its grid² patches.
+
+    They are the lowest points of a low-discrepancy lattice at a random offset, so that no region is left empty.
+    """
+    axis = torch.arange(grid, device=draws.device)
+    lattice = (_PLASTIC**-1 * axis[:, None] + _PLASTIC**-2 * axis).flatten()
+    return (lattice + _spare(draws[:, 6:7])).frac().topk(max(1, round(share * grid**2)), largest=False).indices
+
+
+def _spare(draws: Tensor) -> Tensor:
+    """More uniform numbers, from the low bits. Drawing more would change the views that stored recipes get."""
+    return (draws * 4096).frac()
+
+
+def _warp(images: Tensor, change: Tensor) -> Tensor:
+    """`change` (batch, 6) is added to the identity's 2×3 affine matrix: it turns, shears, scales and shifts."""
+    matrices = torch.eye(2, 3, device=images.device) + change.view(-1, 2, 3)
+    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def _crop(images: Tensor, width: Tensor, height: Tensor, left: Tensor, top: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """A benchmark's sessions and the images they are scored on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ckpd_fast.config.schema import DataSettings
 from ckpd_fast.data.decoding import Sample
+from ckpd_fast.data.folders import class_folders, entries
 from ckpd_fast.data.layouts import read_parts
 from ckpd_fast.data.splits import by_class, draw, drawn_sessions, listed_sessions
 
@@ -27,14 +29,40 @@ def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
         reserved = {sample.name for sample in held_out}
         train = [sample for sample in train if sample.name not in reserved]
         listed = listed and [[sample for sample in session if sample.name not in reserved] for session in listed]
-    sessions = (listed or drawn_sessions(train, s.base_classes, s.way, s.shot, seed, s.order_seed))[: s.max_sessions]
+    sessions = listed or drawn_sessions(train, s.base_classes, s.way, s.shot, seed, s.order_seed)
+    sessions = sessions[: 1 if s.then else s.max_sessions]
     sessions[0] = draw(sessions[0], s.base_images, "base")
 
     scoring = by_class(draw(held_out, s.eval_images, "eval"))
+    owners = dict.fromkeys(by_class(sessions[0]), "the base session")
+    for folder in _session_folders(s.then)[: s.max_sessions and s.max_sessions - 1]:
+        sessions.append(class_folders(folder / "train"))
+        scored = by_class(class_folders(folder / s.eval))
+        for label in by_class(sessions[-1]):
+            if label in owners:
+                raise ValueError(f"the class {label!r} is in both {owners[label]} and {folder}")
+            owners[label] = str(folder)
+            scoring.pop(label, None)
+        if unknown := [label for label in scored if owners.get(label) != str(folder)]:
+            raise ValueError(f"{folder / s.eval} has the class {unknown[0]!r}, which {folder / 'train'} lacks")
+        scoring |= scored
     classes = [list(by_class(session)) for session in sessions]
     if missing := [label for labels in classes for label in labels if label not in scoring]:
         raise ValueError(f"no {s.eval} image for the class {', '.join(map(repr, missing))}")
     return Benchmark(sessions, [[sample for label in labels for sample in scoring[label]] for labels in classes])
+
+
+def _session_folders(names: list[str]) -> list[Path]:
+    """Each folder is a session, or holds sessions. Those go in the order of their names, with 2 before 10."""
+    folders = []
+    for folder in (Path(name).expanduser() for name in names):
+        if not folder.is_dir():
+            raise ValueError(f"--then {folder} is not a folder")
+        found = [folder] if (folder / "train").is_dir() else [path for path in entries(folder) if path.is_dir()]
+        if not found or not all((path / "train").is_dir() for path in found):
+            raise ValueError(f"--then {folder}: expected train/ and test/ in it, or in each of its folders")
+        folders += sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
+    return folders
 
 
 def _validation(train: list[Sample], shots: set[str]) -> list[Sample]:

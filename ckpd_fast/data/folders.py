@@ -38,7 +38,7 @@ def normal(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     visible = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _SYSTEM_FOLDERS)
     return sorted(visible, key=lambda path: normal(path.name))
 
@@ -46,7 +46,7 @@ def _entries(folder: Path) -> list[Path]:
 def image_files(folder: Path) -> list[Path]:
     """All images at any depth, sorted, without hidden files and the ones that operating systems leave."""
     files = []
-    for path in _entries(folder):
+    for path in entries(folder):
         if path.is_dir():
             files += image_files(path)
         elif path.suffix.lower() in SUFFIXES:
@@ -58,10 +58,10 @@ def class_folders(root: Path) -> list[Sample]:
     """`root/CLASS/**/IMAGE`."""
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder")
-    entries = _entries(root)
-    if loose := [path for path in entries if path.suffix.lower() in SUFFIXES and not path.is_dir()]:
+    inside = entries(root)
+    if loose := [path for path in inside if path.suffix.lower() in SUFFIXES and not path.is_dir()]:
         raise ValueError(f"{loose[0]} is in no class folder; {root} must hold one folder of images for each class")
-    classes = {path: image_files(path) for path in entries if path.is_dir()}
+    classes = {path: image_files(path) for path in inside if path.is_dir()}
     if not classes:
         raise ValueError(f"{root} holds no class folders")
     if empty := [str(path) for path, files in classes.items() if not files]:

@@ -114,7 +114,7 @@ def _earlier_results(config: Config, out: Path, resume: bool, overwrite: bool) -
         return None
     assert results
     changed = differences(checked(results["config"], str(out)).model_dump(), config.model_dump())
-    if changed := [key for key in changed if not key.startswith(("runtime.", "data.root", "data.splits"))]:
+    if changed := [key for key in changed if not key.startswith(("runtime.", "data.root", "data.splits", "data.then"))]:
         raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
     return results
 
@@ -146,5 +146,6 @@ def _record(state: State, evaluation: Evaluation, reporter: Reporter) -> dict[st
         "stages": stages,
         "scored_images": evaluation.images,
         **{key: learned[key] for key in ("new_classes", "images", "steps", "layers", "ranks", "scores")},
+        "margin": learned.get("margin"),
         "per_class": evaluation.per_class,
     }

@@ -15,7 +15,13 @@ from ckpd_fast.training.events import Callback
 
 
 def sweep(
-    config: Config, grid: Mapping[str, Sequence[Any]], out: Path, *, resume: bool, callback: Callback | None
+    config: Config,
+    grid: Mapping[str, Sequence[Any]],
+    out: Path,
+    *,
+    resume: bool,
+    overwrite: bool,
+    callback: Callback | None,
 ) -> Iterator[Path]:
     """Run every combination in `grid`, and yield each run's folder when it is done."""
     # The base session keeps the config's own seed, so that each run's stored config reproduces it alone.
@@ -32,8 +38,8 @@ def sweep(
         key = json.dumps(base.model_dump(include={*FIXED_BY_BASE, "data", "runtime"}))
         if key not in bases:
             bases[key] = out / f"base-{len(bases) + 1}"
-            run(base, bases[key], resume=resume, callback=callback)
-        run(varied, out / name, resume=resume, base_run=bases[key], callback=callback)
+            run(base, bases[key], resume=resume, overwrite=overwrite, callback=callback)
+        run(varied, out / name, resume=resume, overwrite=overwrite, base_run=bases[key], callback=callback)
         yield out / name
 
 

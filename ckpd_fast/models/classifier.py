@@ -39,9 +39,9 @@ class Classifier(nn.Module):
         self.head.grow(new)
         self.memory.grow(new)
 
-    def summarise(self, x: Tensor, start: int = 0) -> Tensor:
+    def summarise(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
         """What the head reads, from the input of the backbone's stage `start`."""
-        return self.head.summarise(self.backbone(x, start))
+        return self.head.summarise(self.backbone(x, start, patches))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.summarise(images))

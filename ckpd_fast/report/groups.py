@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import flatten
 
 Run = Mapping[str, Any]
 """The content of a `results.json`."""
 
-_INCIDENTAL = ("seed", "base.seed", "data.root", "data.splits", "runtime.")
+_INCIDENTAL = ("seed", "base.seed", "data.root", "data.splits", "data.then", "runtime.")
+# A setting that a run lacks did not exist yet, and its default is what that run did.
+_DEFAULTS = flatten(Config().model_dump())
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ def group_runs(runs: Mapping[str, Run]) -> list[Group]:
     for name, run in runs.items():
         if not run["sessions"]:
             raise ValueError(f"{name} has no finished session yet")
-        settings = {key: value for key, value in flatten(run["config"]).items() if not key.startswith(_INCIDENTAL)}
+        settings = {
+            key: value for key, value in (_DEFAULTS | flatten(run["config"])).items() if not key.startswith(_INCIDENTAL)
+        }
         # Runs on other data, or that were stopped early, must not be averaged in.
         settings["classes"] = "/".join(str(session["classes"]) for session in run["sessions"])
         settings["images"] = sum(session["images"] + session["scored_images"] for session in run["sessions"])
@@ -41,9 +46,11 @@ def group_runs(runs: Mapping[str, Run]) -> list[Group]:
 
 
 def _label(own: dict[str, Any], every: list[dict[str, Any]]) -> str:
-    varying = [key for key in own if any(other["name"] == own["name"] and other[key] != own[key] for other in every)]
+    varying = [
+        key for key in own if any(other["name"] == own["name"] and other.get(key) != own[key] for other in every)
+    ]
     telling = [key for key in varying if key not in ("classes", "images")]
-    if sum(all(other[key] == own[key] for key in ("name", *telling)) for other in every) > 1:
+    if sum(all(other.get(key) == own[key] for key in ("name", *telling)) for other in every) > 1:
         telling = varying
     return " ".join([own["name"], *(f"{key}={own[key]}" for key in telling)])
 
@@ -52,6 +59,14 @@ def harmonic(session: Mapping[str, Any]) -> float | None:
     """Of the base and the novel accuracy; None in the base session."""
     pair = [session["base_accuracy"], session["novel_accuracy"]]
     return None if None in pair else statistics.harmonic_mean(pair)
+
+
+def kept(run: Run, taught: int, after: int = -1) -> float | None:
+    """The mean accuracy of the classes of session `taught`, after session `after`; None before they were learned."""
+    sessions = run["sessions"]
+    if taught >= len(sessions) or 0 <= after < taught:
+        return None
+    return statistics.fmean(sessions[after]["per_class"][name] for name in sessions[taught]["new_classes"])
 
 
 def forgetting(run: Run) -> float | None:

@@ -22,6 +22,7 @@ def write_page(groups: Sequence[Group], path: Path) -> None:
             "run": group.first,
             "class_curves": _inline(plots.class_curves(group.first)),
             "layer_map": _inline(plots.layer_map(group.first)),
+            "over_time": tables.over_time(group),
             "per_class": tables.per_class(group),
             "settings": flatten(group.first["config"]),
         }

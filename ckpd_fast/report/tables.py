@@ -1,11 +1,12 @@
 """The tables that compare groups of runs."""
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
 from ckpd_fast.report.formats import Table, figure
-from ckpd_fast.report.groups import Group, forgetting, harmonic
+from ckpd_fast.report.groups import Group, Run, forgetting, harmonic, kept
 from ckpd_fast.report.published import Published, matching
 
 
@@ -17,6 +18,7 @@ def all_tables(groups: Sequence[Group]) -> dict[str, Table]:
         "base": _by_session("Accuracy on base classes (%)", groups, itemgetter("base_accuracy")),
         "novel": _by_session("Accuracy on novel classes (%)", groups, itemgetter("novel_accuracy")),
         "harmonic": _by_session("Harmonic mean of base and novel accuracy (%)", groups, harmonic),
+        "retained": retained(groups),
         "time": time_by_stage(groups),
         "cost": cost(groups),
     }
@@ -69,6 +71,38 @@ def _by_session(title: str, groups: Sequence[Group], metric: Callable[[Mapping[s
 
     rows = [[group.label, *(cell(group, index) for index in sessions)] for group in groups]
     return Table(title, ["Run", *map(str, sessions)], rows)
+
+
+def retained(groups: Sequence[Group]) -> Table:
+    later = range(1, max(len(group.first["sessions"]) for group in groups))
+
+    def mean(run: Run) -> float | None:
+        found = [value for taught in later if (value := kept(run, taught)) is not None]
+        return statistics.fmean(found) if found else None
+
+    rows = [
+        [
+            group.label,
+            str(len(group.runs)),
+            *(figure((kept(run, taught) for run in group.runs), 1) for taught in (0, *later)),
+            figure(map(mean, group.runs), 1),
+            figure(
+                (run["sessions"][0]["base_accuracy"] - run["sessions"][-1]["base_accuracy"] for run in group.runs), 1
+            ),
+        ]
+        for group in groups
+    ]
+    header = ["Run", "Seeds", "Base", *map(str, later), "Mean of later", "Base lost"]
+    return Table("Each session's classes after the last session (%)", header, rows, "Scored among all classes.")
+
+
+def over_time(group: Group) -> Table:
+    sessions = range(len(group.first["sessions"]))
+    rows = [
+        [f"session {taught}", *(figure((kept(run, taught, after) for run in group.runs), 1) for after in sessions)]
+        for taught in sessions
+    ]
+    return Table("Each session's classes over time (%)", ["Classes of", *(f"after {n}" for n in sessions)], rows)
 
 
 def time_by_stage(groups: Sequence[Group]) -> Table:

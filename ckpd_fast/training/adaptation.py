@@ -1,15 +1,27 @@
 """How each method opens the backbone for an incremental session."""
 
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
 from ckpd_fast import adapt, runtime
 from ckpd_fast.adapt import METHODS, find_layers, match
 from ckpd_fast.config.schema import AdaptSettings, Config
 from ckpd_fast.models import Backbone
-from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import as_input
+from ckpd_fast.training.feed import Feed
 
 # The library's own model is the backbone's child `net`. Users name layers as that library does.
 _PREFIX = "net."
+
+
+class Replay(NamedTuple):
+    """The items of a feed that give the statistics of the old and of the new classes."""
+
+    feed: Feed
+    old: Tensor
+    new: Tensor
 
 
 def layer_name(name: str) -> str:
@@ -21,8 +33,27 @@ def _expand(argument: str, patterns: list[str], backbone: Backbone) -> list[str]
     return [_PREFIX + pattern for pattern in patterns]
 
 
+def _first_block(backbone: Backbone, settings: AdaptSettings) -> int:
+    """The earliest of the last `adapt.blocks` blocks, or an earlier one if `top_k` needs more layers than they have."""
+    if not settings.blocks or settings.layers or not isinstance(settings.select, str):
+        return 0
+    blocks = backbone.blocks
+    each = sum(min(layer.weight.shape) >= settings.rank for layer in find_layers(blocks[-1]).values())
+    return max(0, len(blocks) - max(settings.blocks, math.ceil((settings.top_k or 0) / max(each, 1))))
+
+
+def first_stage(backbone: Backbone, settings: AdaptSettings) -> int:
+    """How many leading stages later sessions are sure to leave as they are, as far as the settings tell."""
+    method = METHODS.find("adapt.method", settings.method)
+    if not method.adapters:
+        return 0 if method.unfreezes else backbone.stages
+    block = _first_block(backbone, settings)
+    return block and block + 1
+
+
 def _candidates(backbone: Backbone, settings: AdaptSettings) -> list[str]:
-    return _expand("adapt.layers", settings.layers or [f"{backbone.blocks_path}.*"], backbone)
+    blocks = range(_first_block(backbone, settings), len(backbone.blocks))
+    return _expand("adapt.layers", settings.layers or [f"{backbone.blocks_path}.{n}.*" for n in blocks], backbone)
 
 
 def check_adaptable(backbone: Backbone, settings: AdaptSettings) -> None:
@@ -42,29 +73,37 @@ def check_adaptable(backbone: Backbone, settings: AdaptSettings) -> None:
 
 
 def open_backbone(
-    classifier: Classifier, config: Config, carried: adapt.Plan | None, seed: int, reporter: Reporter
+    backbone: Backbone, config: Config, carried: adapt.Plan | None, replay: Replay, seed: int, reporter: Reporter
 ) -> adapt.Plan | None:
     """Make the method's part of the backbone trainable. Returns the plan of the adapters, if it has any."""
-    backbone, settings = classifier.backbone, config.adapt
+    settings = config.adapt
     method = METHODS.find("adapt.method", settings.method)
     if method.unfreezes:
         backbone.unfreeze(len(backbone.blocks))
     if not method.adapters:
         return None
-    plan = carried if method.once and carried else _plan(classifier, config, seed, reporter)
+    plan = carried if method.once and carried else _plan(backbone, config, replay, seed, reporter)
     adapt.inject(backbone, plan, dropout=settings.dropout)
-    adapt.train_adapters(backbone)
+    if method.contrasts and settings.fixed_a:
+        for a in adapt.adapter_parameters(backbone)[1::2]:
+            a.requires_grad_(False)
     return plan
 
 
-def _plan(classifier: Classifier, config: Config, seed: int, reporter: Reporter) -> adapt.Plan:
-    backbone, s, images = classifier.backbone, config.adapt, classifier.memory.images
-    method, distributed = s.method, runtime.world_size() > 1
-    chunks = reporter.track("replay", runtime.my_chunks(len(images), config.runtime.micro_batch))
-    with runtime.autocast(config.runtime.precision, backbone.device):
-        batches = (as_input(images[chunk], backbone.device) for chunk in chunks)
-        layers = _candidates(backbone, s)
-        stats = adapt.calibrate(backbone, batches, layers, scaling=s.scaling, method=method, distributed=distributed)
+def _plan(backbone: Backbone, config: Config, replay: Replay, seed: int, reporter: Reporter) -> adapt.Plan:
+    s, feed, distributed = config.adapt, replay.feed, runtime.world_size() > 1
+    method = "contrast" if s.contrast and METHODS.find("adapt.method", s.method).contrasts else s.method
+
+    def statistics(items: Tensor) -> adapt.Statistics:
+        feed.keep(items, reporter)
+        chunks = reporter.track("replay", runtime.my_chunks(len(items), feed.chunk_size))
+        batches = ({"x": feed.fixed(items[chunk]), "start": feed.start} for chunk in chunks)
+        with runtime.autocast(config.runtime.precision, backbone.device):
+            layers = _candidates(backbone, s)
+            return adapt.calibrate(backbone, batches, layers, scaling=s.scaling, method=method, distributed=distributed)
+
+    stats = statistics(replay.old)
+    new = statistics(replay.new) if METHODS.find("adapt.method", method).needs_new else None
     with reporter.stage("decompose"):
         return adapt.decompose(
             backbone,
@@ -77,4 +116,5 @@ def _plan(classifier: Classifier, config: Config, seed: int, reporter: Reporter)
             damping=s.damping,
             seed=seed,
             distributed=distributed,
+            new=new,
         )

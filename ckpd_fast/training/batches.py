@@ -1,6 +1,7 @@
 """Which rows each training step sees. A pure function of the seed and the step, so that a resumed run, or one on
 more devices, sees the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,8 @@ class Batch:
     means: Tensor
     """The class of each mean row."""
     targets: Targets
+    patches: float = 1.0
+    """The share of each image's patches that the trained blocks see."""
 
     def __len__(self) -> int:
         return len(self.items) + len(self.means)
@@ -58,7 +61,7 @@ class Batch:
     def part(self, images: slice, means: slice) -> "Batch":
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
-        return Batch(self.items[images], self.draws[images], self.means[means], targets)
+        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.patches)
 
 
 def partners(count: int, device: torch.device | None = None) -> Tensor:
@@ -66,18 +69,39 @@ def partners(count: int, device: torch.device | None = None) -> Tensor:
     return (torch.arange(count, device=device) ^ 1).clamp(max=count - 1)
 
 
+@dataclass(frozen=True)
+class Rehearsal:
+    """Rows of each batch that are set aside for the memory's images, which are the last `len(odds)` of all."""
+
+    rows: int
+    odds: Tensor
+
+
 class Batches:
     def __init__(
-        self, labels: Tensor, size: int, mean_pool: Tensor, mean_rows: int, augment: AugmentSettings, seed: int
+        self,
+        labels: Tensor,
+        size: int,
+        mean_pool: Tensor,
+        mean_rows: int,
+        augment: AugmentSettings,
+        seed: int,
+        rehearsal: Rehearsal | None = None,
+        patches: Callable[[int], float] = lambda step: 1.0,
     ) -> None:
         self._labels, self._size, self._mean_rows = labels, size, mean_rows
-        self._augment, self._seed = augment, seed
-        self._images = Stream(torch.arange(len(labels)), derive_seed(seed, "images"))
+        self._augment, self._seed, self._rehearsal, self._patches = augment, seed, rehearsal, patches
+        self._streamed = len(labels) - (len(rehearsal.odds) if rehearsal else 0)
+        self._images = Stream(torch.arange(self._streamed), derive_seed(seed, "images"))
         self._means = Stream(mean_pool, derive_seed(seed, "means"))
 
     def at(self, step: int) -> Batch:
-        size, random = self._size, generator(self._seed, "step", step)
-        images = self._images.take(step * size, size)
+        random = generator(self._seed, "step", step)
+        images = self._images.take(step * self._size, self._size)
+        if self._rehearsal and self._rehearsal.rows:
+            old = self._rehearsal.odds.multinomial(self._rehearsal.rows, replacement=True, generator=random)
+            images = torch.cat([images, self._streamed + old])
+        size = len(images)
         means = self._means.take(step * self._mean_rows, self._mean_rows)
         views = torch.randint(max(self._augment.fixed_views, 1), (size,), generator=random)
 
@@ -89,4 +113,5 @@ class Batches:
         labels, counts = torch.stack([own, other], 1), own.bincount()
         rarity = len(own) / counts.count_nonzero() / counts[labels]
         targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
-        return Batch(views * len(self._labels) + images, torch.rand(size, DRAWS, generator=random), means, targets)
+        draws = torch.rand(size, DRAWS, generator=random)
+        return Batch(views * len(self._labels) + images, draws, means, targets, self._patches(step))

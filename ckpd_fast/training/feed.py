@@ -12,30 +12,44 @@ from ckpd_fast.seeds import generator
 from ckpd_fast.training.batches import Batch, partners
 from ckpd_fast.training.events import Reporter
 from ckpd_fast.training.pixels import as_input
+from ckpd_fast.training.scoring import inference
 
 
 class Feed:
     """Runs the backbone's frozen stages, without gradients. An item is view × image count + image."""
 
     def __init__(
-        self, backbone: Backbone, pixels: Tensor, settings: AugmentSettings, limits: RuntimeSettings, seed: int
+        self,
+        backbone: Backbone,
+        start: int,
+        pixels: Tensor,
+        settings: AugmentSettings,
+        limits: RuntimeSettings,
+        seed: int,
     ) -> None:
-        self.start = backbone.frozen_stages()
+        self.start = start
+        self.chunk_size = backbone.chunk_size(limits.micro_batch)
         self._backbone, self._pixels, self._settings, self._limits = backbone, pixels, settings, limits
         self._device = backbone.device
         self._draws = torch.rand(settings.fixed_views * len(pixels), DRAWS, generator=generator(seed, "views"))
-        self._cache = torch.empty(0)
+        self._cache: dict[int, Tensor] = {}
 
-    def fill_cache(self, reporter: Reporter) -> None:
-        """Keep the frozen stages' output for as many fixed views as `runtime.cache_mb` holds, plain images first."""
-        if not (self.start and len(self._draws)):
+    def move_to(self, start: int) -> None:
+        """Stop before another stage."""
+        if start != self.start:
+            self.start, self._cache = start, {}
+
+    def keep(self, items: Tensor, reporter: Reporter) -> None:
+        """Keep the frozen stages' output for as many of these items as `runtime.cache_mb` holds, plain images first."""
+        missing = [item for item in items.unique().tolist() if item not in self._cache]
+        if not (self.start and missing):
             return
-        one = self._fixed(torch.arange(1))
-        count = min(len(self._draws), (self._limits.cache_mb << 20) // one.nbytes)
-        cache = one.new_zeros(count, *one.shape[1:])
-        for chunk in reporter.track("cache", runtime.my_chunks(count, self._limits.micro_batch)):
-            cache[chunk] = self._fixed(torch.arange(chunk.start, chunk.stop))
-        self._cache = runtime.add_up(cache)
+        one = next(iter(self._cache.values())) if self._cache else self._fixed(torch.arange(1))[0]
+        missing = missing[: (self._limits.cache_mb << 20) // one.nbytes - len(self._cache)]
+        rows = one.new_zeros(len(missing), *one.shape)
+        for chunk in reporter.track("cache", runtime.my_chunks(len(missing), self.chunk_size)):
+            rows[chunk] = self._fixed(torch.tensor(missing[chunk]))
+        self._cache.update(zip(missing, runtime.add_up(rows), strict=True))
 
     def rows(self, batch: Batch) -> Tensor:
         if self._settings.fixed_views:
@@ -48,13 +62,12 @@ class Feed:
 
     def fixed(self, items: Tensor) -> Tensor:
         """Fixed views. The first of each image, whose item is the image's number, is the image itself."""
-        cached = items < len(self._cache)
-        if not cached.any():
+        numbers = items.tolist()
+        missing = [item for item in numbers if item not in self._cache]
+        if len(missing) == len(numbers):
             return self._fixed(items)
-        rows = self._cache[upload(items.clamp(max=len(self._cache) - 1), self._device)]
-        if not cached.all():
-            rows.index_copy_(0, upload((~cached).nonzero()[:, 0], self._device), self._fixed(items[~cached]))
-        return rows
+        fresh = dict(zip(missing, self._fixed(torch.tensor(missing)), strict=True)) if missing else {}
+        return torch.stack([self._cache[item] if item in self._cache else fresh[item] for item in numbers])
 
     def _fixed(self, items: Tensor) -> Tensor:
         images = self._images(items)
@@ -66,7 +79,6 @@ class Feed:
     def _images(self, items: Tensor) -> Tensor:
         return as_input(self._pixels[items % len(self._pixels)], self._device)
 
-    @torch.no_grad()
     def _frozen(self, images: Tensor) -> Tensor:
-        with runtime.autocast(self._limits.precision, self._device):
+        with inference(self._limits.precision, self._device):
             return self._backbone.advance(images, 0, self.start)

@@ -39,46 +39,59 @@ class Evaluation:
     """For each true class, how many of its images got each label."""
 
 
-class SummaryCache:
-    """The summaries of chunks of images that are scored again and again, within a budget of bytes."""
+class StageCache:
+    """For chunks of images that are scored again and again: their summaries, and the input of the stage `start`.
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self.clear()
+    Both share one budget of bytes. Tokens get what summaries leave, since those save the whole backbone.
+    """
 
-    def clear(self) -> None:
-        self._summaries: dict[tuple[int, int], Tensor] = {}
-        self._bytes = 0
+    def __init__(self, budget: int, images: int, start: int) -> None:
+        self.start = start
+        self._budget, self._images = budget, images
+        self.tokens: dict[tuple[int, int], Tensor] = {}
+        self.summaries: dict[tuple[int, int], Tensor] = {}
 
-    def get(self, chunk: slice) -> Tensor | None:
-        return self._summaries.get((chunk.start, chunk.stop))
+    def outdate(self, frozen_stages: int) -> None:
+        """The backbone has changed, but for so many leading stages."""
+        self.summaries.clear()
+        if frozen_stages < self.start:
+            self.tokens.clear()
 
-    def put(self, chunk: slice, summaries: Tensor) -> None:
-        if self._bytes + summaries.nbytes <= self._budget:
-            self._summaries[chunk.start, chunk.stop] = summaries
-            self._bytes += summaries.nbytes
+    def put(self, key: tuple[int, int], tokens: Tensor, summaries: Tensor) -> None:
+        """`key` is the chunk's bounds. The first images are the ones kept, since every session scores them."""
+        one = summaries[0].nbytes
+        if key[1] * one <= self._budget:
+            self.summaries[key] = summaries
+        if self.start > 1 and self._images * one + key[1] * tokens[0].nbytes <= self._budget:
+            self.tokens[key] = tokens
 
 
 @contextmanager
-def _inference(state: State) -> Iterator[None]:
-    routing = FastLinears() if state.device.type == "cpu" else nullcontext()
-    with torch.no_grad(), runtime.autocast(state.config.runtime.eval_precision, state.device), routing:
+def inference(precision: str, device: torch.device) -> Iterator[None]:
+    routing = FastLinears() if device.type == "cpu" else nullcontext()
+    with torch.no_grad(), runtime.autocast(precision, device), routing:
         yield
 
 
+def chunk_size(state: State) -> int:
+    return state.classifier.backbone.chunk_size(state.config.runtime.micro_batch)
+
+
 def score_chunks(
-    state: State, pixels: Callable[[slice], Tensor], chunks: Iterable[slice], cache: SummaryCache | None = None
+    state: State, pixels: Callable[[slice], Tensor], chunks: Iterable[slice], cache: StageCache | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk with its scores (images, classes). `pixels` gives a chunk's uint8 images."""
     guard(state.device)
-    cache = cache or SummaryCache(0)
+    classifier, cache = state.classifier, cache or StageCache(0, 0, 0)
     for chunk in chunks:
-        with _inference(state):
-            summaries = cache.get(chunk)
-            if summaries is None:
-                summaries = state.classifier.summarise(as_input(pixels(chunk), state.device))
-                cache.put(chunk, summaries)
-            scores = state.classifier.head(summaries)
+        key = chunk.start, chunk.stop
+        with inference(state.config.runtime.eval_precision, state.device):
+            if (summaries := cache.summaries.get(key)) is None:
+                if (tokens := cache.tokens.get(key)) is None:
+                    tokens = classifier.backbone.advance(as_input(pixels(chunk), state.device), 0, cache.start)
+                summaries = classifier.summarise(tokens, cache.start)
+                cache.put(key, tokens, summaries)
+            scores = classifier.head(summaries)
         yield chunk, scores
 
 
@@ -87,10 +100,10 @@ def evaluate(
     pixels: Callable[[slice], Tensor],
     truth: Tensor,
     reporter: Reporter,
-    cache: SummaryCache | None = None,
+    cache: StageCache | None = None,
 ) -> Evaluation:
     """Accuracy on images of the classes `truth`. Each rank scores a share."""
-    chunks = reporter.track("evaluate", runtime.my_chunks(len(truth), state.config.runtime.micro_batch))
+    chunks = reporter.track("evaluate", runtime.my_chunks(len(truth), chunk_size(state)))
     predicted = torch.zeros_like(truth, device=state.device)
     for chunk, scores in score_chunks(state, pixels, chunks, cache):
         predicted[chunk] = scores.argmax(1)

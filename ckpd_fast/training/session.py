@@ -21,16 +21,18 @@ from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.state import State
 from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training import admission, memory
-from ckpd_fast.training.adaptation import layer_name, open_backbone
-from ckpd_fast.training.batches import Batches
+from ckpd_fast.training.adaptation import Replay, first_stage, layer_name, open_backbone
+from ckpd_fast.training.anchors import Anchors
+from ckpd_fast.training.batches import Batches, Rehearsal
 from ckpd_fast.training.events import Callback, Reporter
 from ckpd_fast.training.feed import Feed
 from ckpd_fast.training.pixels import Images, decode_all
+from ckpd_fast.training.scoring import inference
 from ckpd_fast.training.step import Stepper, parameter_groups
 from ckpd_fast.training.trainer import count_steps, train
 
-# Prototypes that only start a base session's training need no more images than this from each class.
-_STARTING_IMAGES = 16
+# Judging a session, choosing its subspace and starting its prototypes need no more images than this from each class.
+_SAMPLE = 16
 
 
 def learn(
@@ -55,6 +57,8 @@ def learn(
     identity = _identity(state, images)
     with torch.enable_grad():
         session = Session(state, images, len(groups), reporter)
+        session.judge()
+        session.open(state.carried)
         session.train(Checkpoint(checkpoint, identity, resume) if checkpoint else None)
         trained = adapt.merge(session.classifier.backbone)
         session.remember()
@@ -81,6 +85,8 @@ def _identity(state: State, images: Images) -> str:
 
 
 class Session:
+    """The steps of `learn`, on a copy of the model. Its feed numbers the session's own images, then the memory's."""
+
     def __init__(self, state: State, images: Images, new: int, reporter: Reporter) -> None:
         config = self.config = state.config
         self.images, self.reporter = images, reporter
@@ -89,53 +95,85 @@ class Session:
         self.seed = derive_seed(config.seed if self.old else config.base_seed, len(state.history))
         classifier = self.classifier = copy.deepcopy(state.classifier)
 
-        # Image numbers count through the session's own images, then the memory's.
         self.labels = torch.cat([images.labels, torch.arange(self.old)])
         pixels = torch.cat([images.pixels, classifier.memory.images.cpu()]) if self.old else images.pixels
-        self.steps = count_steps(self.schedule, len(pixels))
-        self.plan = None
-        if self.steps and self.schedule.backbone_lr:
-            if self.old:
-                self.plan = open_backbone(classifier, config, state.carried, self.seed, reporter)
-            else:
-                classifier.backbone.unfreeze(config.base.blocks)
+        start = first_stage(classifier.backbone, config.adapt) if self.old else 0
+        self.feed = Feed(classifier.backbone, start, pixels, self.schedule.augment, config.runtime, self.seed)
+        self.sample = memory.first_of_each_class(images.labels, _SAMPLE)
         with seeded(self.seed, "head", device=state.device):
             classifier.grow(new)
-        self.groups = parameter_groups(classifier, self.schedule) if self.steps else []
-        self.changes_backbone = any(parameter.requires_grad for parameter in classifier.backbone.parameters())
-        self.feed = Feed(classifier.backbone, pixels, self.schedule.augment, config.runtime, self.seed)
+
+        self.rehearses = bool(self.old) and config.session.replay is not None
+        self.steps = count_steps(self.schedule, len(images) if self.rehearses else len(pixels))
+        self.margin: float | None = None
+        self.separated = False
+        self.plan: adapt.Plan | None = None
+        self.groups: list[dict[str, Any]] = []
+
+    def judge(self) -> None:
+        """Classes that the model already tells apart get no training."""
+        wanted = self.config.session.margin
+        if self.old and wanted is not None and self.classifier.head.uses_means:
+            labels = self.labels[self.sample].to(self.classifier.backbone.device)
+            self.margin = self.classifier.head.margin(self._summaries(self.sample, "judge"), labels)
+            if self.margin is not None and self.margin >= wanted:
+                self.separated, self.steps = True, 0
+
+    def open(self, carried: adapt.Plan | None) -> None:
+        """Choose what trains: in the base session the last blocks, and later what the method opens."""
+        backbone = self.classifier.backbone
+        if self.steps and self.schedule.backbone_lr:
+            if self.old:
+                replay = Replay(self.feed, torch.arange(len(self.images), len(self.labels)), self.sample)
+                self.plan = open_backbone(backbone, self.config, carried, replay, self.seed, self.reporter)
+            else:
+                backbone.unfreeze(self.config.base.blocks)
+        self.groups = parameter_groups(self.classifier, self.schedule) if self.steps else []
+        self.frozen_stages = backbone.frozen_stages()
+        if self.groups:
+            self.feed.move_to(self.frozen_stages)
 
     def train(self, checkpoint: Checkpoint | None) -> None:
         if not self.groups:
             return
-        config, schedule = self.config, self.schedule
-        self.feed.fill_cache(self.reporter)
-        if self.classifier.head.uses_means:
-            self._keep_means(memory.first_of_each_class(self.images.labels, _STARTING_IMAGES))
-
-        is_base = torch.arange(self.old) < self.classifier.head.base_classes
-        pool = torch.repeat_interleave(torch.where(is_base, config.session.base_weight, config.session.novel_weight))
-        mean_rows = config.session.means if self.old else 0
+        config, schedule, head = self.config, self.schedule, self.classifier.head
+        if head.uses_means:
+            self._keep_means(self._with_views(self.sample, 2), keep=True)
+        batches = self._batches()
+        distills = self.old and config.session.distill and self.frozen_stages < self.classifier.backbone.stages
+        anchors = None
+        if distills or (schedule.augment.fixed_views and self.feed.start):
+            used = torch.cat([batches.at(step).items for step in range(self.steps)]).unique()
+            if schedule.augment.fixed_views:
+                self.feed.keep(used, self.reporter)
+            if distills and len(old := used[used % len(self.labels) >= len(self.images)]):
+                anchors = Anchors(old, self._summaries(old, "replay"), config.session.distill)
+        adapt.train_adapters(self.classifier.backbone)
         train(
-            Stepper(self.classifier, self.groups, self.feed, schedule, config.runtime),
-            Batches(self.labels, schedule.batch, pool, mean_rows, schedule.augment, self.seed),
+            Stepper(self.classifier, self.groups, self.feed, schedule, config.runtime, anchors),
+            batches,
             self.steps,
             warmup=schedule.warmup,
-            seed=self.seed if config.adapt.dropout or schedule.losses or self.classifier.head.stochastic else None,
+            seed=self.seed if config.adapt.dropout or schedule.losses or head.stochastic else None,
             reporter=self.reporter,
             checkpoint=checkpoint,
             checkpoint_seconds=config.runtime.checkpoint_seconds,
         )
 
     def remember(self) -> None:
-        self._keep_means(torch.arange(len(self.images)))
+        limit = None if self.old else self.config.base.remember
+        labels = self.images.labels
+        chosen = memory.spread_over_each_class(labels, limit, self.seed) if limit else torch.arange(len(labels))
+        self._keep_means(self._with_views(chosen, self.schedule.augment.fixed_views))
         memory.keep_images(self.classifier, self.images, self.seed)
 
     def describe(self) -> dict[str, Any]:
         plan = self.plan or adapt.Plan({}, [], {})
         return {
+            "margin": self.margin,
             "steps": self.steps if self.groups else 0,
-            "changed_backbone": self.changes_backbone,
+            "changed_backbone": self.frozen_stages < self.classifier.backbone.stages,
+            "frozen_stages": self.frozen_stages,
             "layers": [layer_name(name) for name in plan.selected],
             "ranks": [len(plan.factors[name][1]) for name in plan.selected],
             "scores": {
@@ -144,11 +182,50 @@ class Session:
             "stages": dict(self.reporter.seconds),
         }
 
-    def _keep_means(self, chosen: Tensor) -> None:
-        size = self.config.runtime.micro_batch
-        memory.keep_means(self.classifier, self._summarise, self.images.labels, chosen, size, self.reporter)
+    def _batches(self) -> Batches:
+        s, base, head = self.config.session, self.config.base, self.classifier.head
+        pool = torch.repeat_interleave(
+            torch.where(torch.arange(self.old) < head.base_classes, s.base_weight, s.novel_weight)
+        )
+        rehearsal = (
+            Rehearsal(s.replay or 0, memory.rehearsal_odds(self.classifier, self.old, s.nearest))
+            if self.rehearses
+            else None
+        )
+        thinned = 0 if self.old or head.reads_grid else round((1 - base.finish) * self.steps)
+        return Batches(
+            self.labels,
+            self.schedule.batch,
+            pool,
+            s.means if self.old else 0,
+            self.schedule.augment,
+            self.seed,
+            rehearsal,
+            lambda step: base.patches if step < thinned else 1.0,
+        )
 
-    def _summarise(self, numbers: Tensor) -> Tensor:
-        x = self.feed.fixed(numbers)
-        with runtime.autocast(self.config.runtime.precision, x.device):
+    def _with_views(self, images: Tensor, views: int) -> Tensor:
+        """These images and, where the head will learn from their scatter, more views of a sample of them."""
+        if not (self.old and self.config.session.whiten and self.classifier.head.uses_means) or self.separated:
+            return images
+        views = min(views, self.schedule.augment.fixed_views)
+        return torch.cat([images, *(self.sample + view * len(self.labels) for view in range(1, views))])
+
+    def _keep_means(self, items: Tensor, keep: bool = False) -> None:
+        if keep and self.schedule.augment.fixed_views:
+            self.feed.keep(items, self.reporter)
+        size, whiten = self.feed.chunk_size, self.config.session.whiten
+        memory.keep_means(self.classifier, self._summarise, self.labels, items, size, whiten, self.reporter)
+
+    def _summaries(self, items: Tensor, stage: str) -> Tensor:
+        """On every rank."""
+        self.feed.keep(items, self.reporter)
+        found = torch.zeros(len(items), *self.classifier.head.summary_shape, device=self.classifier.backbone.device)
+        for chunk in self.reporter.track(stage, runtime.my_chunks(len(items), self.feed.chunk_size)):
+            found[chunk] = self._summarise(items[chunk])
+        return runtime.add_up(found)
+
+    def _summarise(self, items: Tensor) -> Tensor:
+        x = self.feed.fixed(items)
+        with inference(self.config.runtime.precision, x.device):
             return self.classifier.summarise(x, self.feed.start)

@@ -6,14 +6,17 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import runtime
 from ckpd_fast.config.schema import RuntimeSettings, Schedule
+from ckpd_fast.data.augment import kept_patches
 from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import Targets
 from ckpd_fast.runtime import upload
+from ckpd_fast.training.anchors import Anchors, drift
 from ckpd_fast.training.batches import Batch
 from ckpd_fast.training.feed import Feed
 from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
@@ -25,9 +28,14 @@ class _Objective(nn.Module):
         self.classifier, self.start = classifier, start
         self.terms = [(LOSS_TERMS.find("losses", name), weight) for name, weight in weights.items() if weight]
 
-    def forward(self, x: Tensor, means: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
-        summaries = torch.cat([self.classifier.summarise(x, self.start), self.classifier.memory.means[means]])
+    def forward(
+        self, x: Tensor, means: Tensor, targets: Targets, patches: Tensor | None, held: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor | None]:
+        seen = self.classifier.summarise(x, self.start, patches)
+        summaries = torch.cat([seen, self.classifier.memory.means[means]])
         losses, moments = self.classifier.head.row_losses(summaries, targets)
+        if held:
+            losses = losses + F.pad(drift(seen, *held), (0, len(means)))
         for term, weight in self.terms:
             losses = losses + weight * term(Rows(summaries, targets, self.classifier)).expand_as(losses)
         return losses.sum(), moments
@@ -53,9 +61,10 @@ class Stepper:
         feed: Feed,
         schedule: Schedule,
         limits: RuntimeSettings,
+        anchors: Anchors | None = None,
     ) -> None:
         self._head, self._feed, self._schedule, self._limits = classifier.head, feed, schedule, limits
-        self._device = classifier.backbone.device
+        self._device, self._grid, self._anchors = classifier.backbone.device, classifier.backbone.grid, anchors
         self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
         s = schedule
         self.optimizer: torch.optim.Optimizer = (
@@ -104,8 +113,12 @@ class Stepper:
     def _forward(self, piece: Batch, weight: float) -> tuple[Tensor, Tensor | None]:
         x = self._feed.rows(piece)
         targets = Targets(*(upload(field, self._device) for field in piece.targets))
+        patches = (
+            upload(kept_patches(piece.draws, self._grid, piece.patches), self._device) if piece.patches < 1 else None
+        )
+        held = self._anchors.of(piece.items) if self._anchors else None
         with runtime.autocast(self._limits.precision, self._device):
-            rows, moments = self._objective(x, upload(piece.means, self._device), targets)
+            rows, moments = self._objective(x, upload(piece.means, self._device), targets, patches, held)
         return rows * weight, None if moments is None else moments * weight
 
     @torch.no_grad()

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ckpd_fast.data.decoding import Preprocess
+from ckpd_fast.runtime import world_size
+
+_TOKENS_A_THREAD = 512
 
 
 @dataclass(frozen=True)
@@ -100,13 +103,26 @@ class Backbone(nn.Module, ABC):
             x = block(x)
         return x
 
-    def forward(self, x: Tensor, start: int = 0) -> Tensor:
-        tokens = self._final_norm(self.advance(x, start, self.stages))
-        extra = tokens.shape[1] - self.grid**2
+    def forward(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
+        """From the input of stage `start`. With `patches` (batch, kept), the blocks see those patches alone."""
+        first = max(start, 1)
+        x = self.advance(x, start, first)
+        extra = x.shape[1] - self.grid**2
+        if patches is not None:
+            x = torch.cat([x[:, :extra], x[:, extra:].take_along_dim(patches[:, :, None], dim=1)], dim=1)
+        tokens = self._final_norm(self.advance(x, first, self.stages))
         if extra == 1:
             return tokens
         summary = tokens[:, :1] if extra else tokens.mean(1, keepdim=True)
         return torch.cat([summary, tokens[:, extra:]], dim=1)
+
+    def chunk_size(self, micro_batch: int) -> int:
+        """Images to run at once without gradients. On a CPU, few enough that their activations stay in its caches."""
+        if self.device.type != "cpu":
+            return micro_batch
+        # All ranks must cut alike, whatever their threads.
+        threads = 2 if world_size() > 1 else max(2, torch.get_num_threads())
+        return min(micro_batch, max(1, _TOKENS_A_THREAD * threads // self.grid**2))
 
     def unfreeze(self, blocks: int) -> None:
         """Let the last `blocks` blocks train. Asking for all of them, or more, frees the stem too."""

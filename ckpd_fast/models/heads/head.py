@@ -22,7 +22,9 @@ class ClassStatistics(NamedTuple):
     counts: Tensor
     """How many images each mean was taken over."""
     scatter: Tensor | None = None
-    """The within-class covariance of the summaries, when they are vectors and it was asked for."""
+    """The within-class covariance of the summaries, when they are vectors and it was asked for: the newest classes'."""
+    share: float = 1.0
+    """How much `scatter` should count against that of all earlier sessions together."""
 
 
 class Head(nn.Module, ABC):
@@ -31,6 +33,8 @@ class Head(nn.Module, ABC):
     """Whether scores come from class means, so that `fit` must see them before training as well as after."""
     couples_rows = False
     """Whether `batch_loss` is in use."""
+    reads_grid = True
+    """Whether `summarise` needs every patch in its place, so that `base.patches` cannot leave any out."""
     stochastic = True
     """Whether its loss may draw from torch's default generator, which each step then has to seed."""
 
@@ -70,3 +74,7 @@ class Head(nn.Module, ABC):
 
     def fit(self, statistics: ClassStatistics) -> None:
         """Take in the statistics of all classes so far."""
+
+    def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
+        """How far apart the newest classes already are, from their own images. None if the head cannot tell."""
+        return None

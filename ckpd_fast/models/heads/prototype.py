@@ -1,4 +1,4 @@
-"""The prototype head: cosines to class means, in a space whitened by the base classes' scatter."""
+"""The prototype head: cosines to class means, in a space whitened by the classes' scatter."""
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,12 @@ from ckpd_fast.models.heads.head import ClassStatistics, Head, Targets
 class PrototypeHead(Head):
     """cos((f − centre) Σ^(−1/2), prototype), with Σ = S + shrinkage · (S's mean eigenvalue) · I.
 
-    f joins the summary token and the mean patch token, normalised. S is the base classes' within-class covariance.
+    f joins the summary token and the mean patch token, normalised. S is the within-class covariance: the base
+    classes', blended with each later session's if `fit` is given it.
     """
 
     uses_means = True
-    stochastic = False
+    reads_grid = stochastic = False
     centre: Tensor
     whitening: Tensor
     noise: Tensor
@@ -33,6 +34,7 @@ class PrototypeHead(Head):
 
     def grow(self, new: int) -> None:
         super().grow(new)
+        self._inherited = self.whitening
         self.prototypes = nn.Parameter(F.pad(self.prototypes.detach(), (0, 0, 0, new)))
         self.gains = F.pad(self.gains, (0, new), value=1.0)
 
@@ -54,10 +56,10 @@ class PrototypeHead(Head):
 
     @torch.no_grad()
     def fit(self, statistics: ClassStatistics) -> None:
-        means, counts, scatter = statistics
+        means, counts, scatter, share = statistics
         self.centre = means[: self.base_classes].mean(0)
         if scatter is not None:
-            self._whiten(scatter)
+            self._whiten(scatter, share)
         prototypes = (means - self.centre) @ self.whitening
         # A mean of n images is longer than the true one by noise/n in its square, which lowers all of its cosines.
         squares = prototypes.square().sum(1).clamp(min=1e-12)
@@ -65,10 +67,35 @@ class PrototypeHead(Head):
         self.gains = signal.clamp(min=0.25).rsqrt()
         self.prototypes.copy_(F.normalize(prototypes, dim=1))
 
-    def _whiten(self, scatter: Tensor) -> None:
-        values, vectors = torch.linalg.eigh(scatter.double())
-        values = values.clamp(min=0)
+    @torch.no_grad()
+    def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
+        """The mean lead of an image's cosine to the rest of its class over that to the nearest other new class.
+
+        A session of one class is set against the old ones. Classes of one image have no rest to compare with.
+        """
+        points = (summaries - self.centre) @ self.whitening
+        first = int(labels.min())
+        own = labels - first
+        sums = points.new_zeros(self.classes - first, points.shape[1]).index_add_(0, own, points)
+        if len(sums) == 1:
+            rivals = F.normalize(points, dim=1) @ self.prototypes[:first].T
+        else:
+            rivals = (F.normalize(points, dim=1) @ F.normalize(sums, dim=1).T).scatter(1, own[:, None], -1.0)
+        leads = F.cosine_similarity(points, sums[own] - points) - rivals.amax(1)
+        leads = leads[own.bincount()[own] > 1]
+        return float(leads.mean()) if len(leads) else None
+
+    def _whiten(self, scatter: Tensor, share: float) -> None:
+        scatter = scatter.double()
         # The floor keeps classes of one image, whose scatter is only rounding, at a multiple of the identity.
-        damped = values + (self.settings.shrinkage * values.mean()).clamp(min=1e-7)
+        ridge = (self.settings.shrinkage * scatter.diagonal().mean()).clamp(min=1e-7)
+        if share < 1:
+            # The whitening is the damped covariance's inverse root, so no earlier session's scatter has to be kept.
+            earlier = torch.linalg.inv(self._inherited.double() @ self._inherited.double())
+            scatter = share * scatter + (1 - share) * earlier
+            ridge = share * ridge
+        values, vectors = torch.linalg.eigh(scatter)
+        damped = values.clamp(min=0) + ridge
         self.whitening = ((vectors * damped.rsqrt()) @ vectors.T).float()
-        self.noise = (values / damped).sum().float()
+        # Summaries are normalised, so some direction has next to no scatter, and the least value is all damping.
+        self.noise = (1 - (damped[0] if share < 1 else ridge) / damped).sum().float()
