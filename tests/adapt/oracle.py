@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+import ckpd_fast as ckpd
+
 
 def inputs_of(model, names, batch):
     """Each named `nn.Linear`'s input."""
@@ -48,3 +50,22 @@ def snapshot(model):
 
 def assert_unchanged(model, before):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+
+
+def language_model(kind):
+    """A tiny one with random weights and an output layer of its own, and a batch for it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    tokens = {"vocab_size": 30, "bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(kind, **sizes, **tokens, tie_word_embeddings=False, initializer_range=0.2)
+    return AutoModelForCausalLM.from_config(config).eval(), torch.randint(30, (6, 9))
+
+
+def trained(model, x, scale=0.1, **options):
+    """Inject, and move every factor as training would."""
+    plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), 4, None)
+    ckpd.inject(model, plan, **options)
+    for parameter in ckpd.adapter_parameters(model):
+        parameter.data += scale * torch.randn_like(parameter)
+    return plan

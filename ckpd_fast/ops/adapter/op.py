@@ -11,12 +11,13 @@ from ckpd_fast.ops.bridges import to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 def _triton(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
-    from ckpd_fast.kernels import adapter
+    import ckpd_fast.kernels.adapter as adapter
 
     return (adapter.linear if len(rows) else reference.forward)(rows, frozen, b, a, bias)
 
@@ -57,6 +58,8 @@ def adapter_linear(
     for name, weight in (weights | {"bias": bias}).items():
         if weight is not None and weight.dtype not in dtypes:
             raise TypeError(f"{name}: is {weight.dtype}, but x is {x.dtype}")
+    if needs_plain_pytorch(backend):
+        return reference.forward(x, frozen, b, a, bias)
     return _adapter(x, frozen, b, a, bias, backend)
 
 

@@ -13,6 +13,7 @@ from ckpd_fast.ops.checks import check_shape, check_tensors
 from ckpd_fast.ops.conv import native, reference
 from ckpd_fast.ops.conv.reference import WIDTH
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 
 CONV: Op[Any] = Op(
     "causal_conv1d",
@@ -60,8 +61,9 @@ def causal_conv1d(
     wide = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
     offset = weight.new_zeros(len(weight)) if bias is None else bias
     taps = torch.cat([pad(weight.to(wide), (WIDTH - weight.shape[1], 0)).T, offset.to(wide)[None]])
-    if torch.compiler.is_exporting():  # an exported program has to run without this package
-        return reference.forward(x, taps, activation is not None)
+    if needs_plain_pytorch(backend):
+        with torch.autocast(x.device.type, enabled=False):
+            return reference.forward(x, taps, activation is not None)
     return _forward(x, taps, activation is not None, backend)
 
 

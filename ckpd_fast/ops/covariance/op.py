@@ -8,10 +8,11 @@ from ckpd_fast.ops.bridges import libraries, to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.covariance import native, reference
 from ckpd_fast.ops.probe import fixed_inputs, relative_error
+from ckpd_fast.ops.tracing import refuse_derivative
 
 
 def _triton(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None) -> None:
-    from ckpd_fast.kernels import covariance
+    import ckpd_fast.kernels.covariance as covariance
 
     covariance.accumulate(out, sumsq, y, x, scale)
 
@@ -56,6 +57,7 @@ def accumulate_cross(
 
 def _check(inputs: dict[str, Tensor], sums: dict[str, Tensor], scale: Tensor | None) -> None:
     check_tensors(inputs | sums, {"scale": scale})
+    refuse_derivative("accumulate_covariance", *inputs.values())
     for name, rows in inputs.items():
         check_rows(name, rows)
     for name, tensor in (sums | {"scale": scale}).items():

@@ -9,6 +9,7 @@ from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
 from ckpd_fast.ops.bridges import libraries, to_mamba
 from ckpd_fast.ops.scan import native, reference
 from ckpd_fast.ops.scan.inputs import ScanInputs
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 
 _NATIVE, _PLAIN = Backend[Any](native, native.refusal), Backend[Any](reference)
 _MAMBA = to_mamba.backend("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn")
@@ -23,7 +24,7 @@ _INPUTS = (
 
 def scan(x: ScanInputs, backend: str, *, keep_state: bool = False) -> tuple[Tensor, Tensor]:
     """The output, shaped and typed as `x.u`, and the last state (empty unless it is kept)."""
-    if torch.compiler.is_exporting():  # an exported program has to run without this package
+    if needs_plain_pytorch(backend):
         out, _, state = reference.forward(x, keep_state)
         return out.to(x.u.dtype), state
     out, _, state = scan_forward(*x, keep_state, backend)

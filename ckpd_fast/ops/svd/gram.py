@@ -58,10 +58,14 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
 
 def _triplet(matrix: Tensor, rank: int, ascending: Tensor, eigenvectors: Tensor) -> Triplet:
     following = ascending[min(rank, len(ascending) - 1)]
-    if ascending[0] * following <= _VECTORS_RESOLVED * ascending[-1] ** 2:
+    floor = _VECTORS_RESOLVED * ascending[-1] ** 2
+    if ascending[0] * following <= floor:
         return direct_triplet(matrix, rank)
     # The thin SVD of the matrix within the subspace gives the other side, and values that were never squared.
     basis = eigenvectors[:, :rank]
     long, s, rotation = torch.linalg.svd(as_wide(matrix).double().T @ basis, full_matrices=False)
+    # Squaring lifts a zero to about 1e-8 σ_max, so only now can the least value be trusted.
+    if float(s[-1]) * following <= floor:
+        return direct_triplet(matrix, rank)
     short = basis @ rotation.T
     return (long, s, short.T) if is_tall(matrix) else (short, s, long.T)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op
 from ckpd_fast.ops.svd import gram, reference
 from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
+from ckpd_fast.ops.tracing import refuse_derivative
 
 SVD: Op[Any] = Op("batched_svd", {"gram": Backend(gram), REFERENCE: Backend(reference)})
 """Each backend has `singular_values` and `smallest_triplets`."""
@@ -75,6 +76,7 @@ def batched_svd(
             raise ValueError(f"matrices[{index}]: is on {matrix.device}, but matrices[0] is on {matrices[0].device}")
         if not 1 <= rank <= min(matrix.shape):
             raise ValueError(f"rank: expected 1 to {min(matrix.shape)} (matrices[{index}]'s short side), got {rank}")
+    refuse_derivative("batched_svd", *matrices)
     parts = _batched_svd([matrix.detach() for matrix in matrices], int(rank), backend) if matrices else []
     return [(parts[index], parts[index + 1], parts[index + 2]) for index in range(0, len(parts), 3)]
 
