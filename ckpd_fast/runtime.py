@@ -111,3 +111,28 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value."""
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def failing_together(distributed: bool) -> Iterator[None]:
+    """If the block raises on one rank, raise on all, so that none waits in a collective that the other never joins."""
+    if not distributed:
+        yield
+        return
+    if not _joined():
+        raise ValueError("distributed: no process group; call torch.distributed.init_process_group first")
+    try:
+        yield
+    except Exception as error:
+        gather(f"{type(error).__name__}: {error}")
+        raise
+    for number, failure in enumerate(gather(None)):
+        if failure:
+            raise RuntimeError(f"rank {number} failed with {failure}")

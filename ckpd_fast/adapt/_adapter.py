@@ -2,7 +2,7 @@
 
 An adapted module stays the same object, so its hooks and every reference to it keep working. It gains a child
 `<weight>_adapter`, and its class becomes a subclass in which reading `<weight>` gives W' + BA. The original parameter
-stays under its own key, unused until the merge.
+is unused until the merge. A `state_dict` has W' + BA under its key, so that it is also the trained plain model.
 """
 
 from functools import cache
@@ -11,12 +11,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import ops
+from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._layers import Layer, is_conv1d
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt._site import factor_dtype
 
+WRAP_LAST = (
+    "DistributedDataParallel synchronises only the parameters that it was given, so inject first and wrap afterwards"
+)
 _SUFFIX = "_adapter"
 
 
@@ -27,14 +32,19 @@ class Adapter(nn.Module):
     """
 
     frozen: Tensor
+    start: tuple[Tensor, Tensor] | None = None
+    """The B and A with which the layer was as before all training."""
+    _checked_in = 0
 
-    def __init__(self, layer: Layer, plan: Plan, dropout: float) -> None:
+    def __init__(self, layer: Layer, plan: Plan, dropout: float, untrained: bool) -> None:
+        """`untrained` says that the plan is from `merge`, and that the layer lacks its training."""
         super().__init__()
         weight = layer.weight
         b, a = (factor.detach().to(weight.device, factor_dtype(weight)) for factor in plan.factors[layer.name])
         self.b = nn.Parameter(b.clone(memory_format=torch.contiguous_format))
         self.a = nn.Parameter(a.clone(memory_format=torch.contiguous_format))
-        self.register_buffer("frozen", self._remainder(weight))
+        self.start = plan.start.get(layer.name, (b, a))[:2]
+        self.register_buffer("frozen", self._remainder(weight, *self.start) if untrained else self._remainder(weight))
         self.dropout = dropout
         self.transposed = layer.transposed
         self.plan = plan
@@ -46,6 +56,7 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """x (W' + BA)ᵀ + bias, for x (..., d_in). Dropout acts on the input of A alone."""
+        self._check_synchronised()
         if self.training and self.dropout:
             low_rank = F.linear(F.linear(F.dropout(x, self.dropout), self.a.to(x.dtype)), self.b.to(x.dtype))
             return F.linear(x, self.frozen.to(x.dtype), bias) + low_rank
@@ -56,6 +67,7 @@ class Adapter(nn.Module):
 
         The input is out of reach here, so dropout removes the same input channels from every row of the call.
         """
+        self._check_synchronised()
         a: Tensor = self.a
         if self.training and self.dropout:
             a = a * F.dropout(a.new_ones(a.shape[1]), self.dropout)
@@ -64,13 +76,39 @@ class Adapter(nn.Module):
         return weight.T if self.transposed else weight
 
     def merged(self, original: Tensor) -> Tensor:
-        """W' + BA, written as the original W plus a change that is exactly zero if B and A have not moved."""
-        return (original + (self.frozen - self._remainder(original))).to(original.dtype)
+        """W' + BA in the factors' dtype: W, plus a change that is exactly zero if B and A have not moved."""
+        return original + (self.frozen - self._remainder(original))
 
-    def _remainder(self, weight: Tensor) -> Tensor:
+    def origin(self) -> tuple[Tensor, Tensor, Tensor]:
+        """B and A before training, and the fingerprint of the weight that they made."""
+        assert self.start
+        b, a = (factor.to(self.frozen) for factor in self.start)
+        return b, a, fingerprint(self.frozen.double() + b.double() @ a.double())
+
+    def rebase(self, weight: Tensor) -> None:
+        """Make W' + BA equal to `weight`, which is in the module's own layout."""
+        self.frozen = self._remainder((weight.T if self.transposed else weight).detach().to(self.frozen.device))
+        self.start = self.b.detach().clone(), self.a.detach().clone()
+
+    def _remainder(self, weight: Tensor, b: Tensor | None = None, a: Tensor | None = None) -> Tensor:
+        b, a = (self.b, self.a) if b is None or a is None else (b, a)
         # Float64 is not subject to autocast or TF32, so injection and merge round the same way.
-        remainder = weight.double() - self.b.detach().double() @ self.a.detach().double()
-        return remainder.to(self.b.dtype).contiguous()
+        exact = weight.double()
+        return (exact - b.detach().to(exact) @ a.detach().to(exact)).to(self.b.dtype).contiguous()
+
+    def _check_synchronised(self) -> None:
+        """`inject` cannot see a wrapper around the module that it is given. A forward pass can."""
+        if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and self.b.requires_grad):
+            return
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is None or self._checked_in == id(wrapper):
+            return
+        known = any(p is self.b for p in wrapper._module_parameters)
+        if not known and any(
+            p is self.b for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore
+        ):
+            raise RuntimeError(f"the adapters were added after the model was wrapped: {WRAP_LAST}")
+        self._checked_in = id(wrapper)
 
 
 def adapter_of(layer: Layer) -> Adapter | None:
@@ -101,7 +139,8 @@ def _adapted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type[n
         return _blank, (base, attributes), self.__getstate__()
 
     members: dict[str, Any] = {attribute: _weight_property(attribute) for attribute in attributes}
-    members |= {"_unadapted": base, "__reduce_ex__": reduce}
+    members |= {"_unadapted": base, "__reduce_ex__": reduce, "_replicate_for_data_parallel": _refuse_replication}
+    members |= _weight_handling(base, attributes)
     # A subclass with a forward of its own keeps it, and reads the property.
     author = next(kind for kind in base.__mro__ if "forward" in vars(kind))
     if "weight" in attributes and (author is nn.Linear or is_conv1d(author)):
@@ -114,8 +153,45 @@ def _blank(base: type, attributes: tuple[str, ...]) -> nn.Module:
 
 
 def _weight_property(attribute: str) -> property:
-    child = attribute + _SUFFIX
-    return property(lambda self: self._modules[child].weight(self._parameters[attribute].dtype))
+    def read(self: Any) -> Tensor:
+        adapter, stored = self._modules[attribute + _SUFFIX], self._parameters[attribute]
+        # Accelerate's offload reads the parameter by this name, and fills it from a state_dict: with W' + BA.
+        return stored if stored.is_meta or adapter.b.is_meta else adapter.weight(stored.dtype)
+
+    return property(read)
+
+
+def _weight_handling(base: Any, attributes: tuple[str, ...]) -> dict[str, Any]:
+    """The methods through which a module's weights are saved, loaded and replaced, made to mean W' + BA."""
+
+    def save(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        base._save_to_state_dict(self, destination, prefix, keep_vars)
+        # With `keep_vars`, tracers ask for the parameters themselves.
+        for attribute in () if keep_vars else attributes:
+            adapter, stored = self._modules[attribute + _SUFFIX], destination[prefix + attribute]
+            if not (stored.is_meta or adapter.b.is_meta):
+                merged = adapter.merged(stored.T).T if adapter.transposed else adapter.merged(stored)
+                destination[prefix + attribute] = merged.to(stored.dtype).contiguous()
+
+    def load(self: Any, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        base._load_from_state_dict(self, state, prefix, *arguments)
+        for attribute in attributes:
+            adapter, own = self._modules[attribute + _SUFFIX], f"{prefix}{attribute}{_SUFFIX}."
+            fits = getattr(state.get(prefix + attribute), "shape", None) == self._parameters[attribute].shape
+            if fits and not any(key.startswith(own) for key in state):
+                adapter.rebase(self._parameters[attribute])
+                state.update(adapter.state_dict(prefix=own, keep_vars=True))
+
+    def assign(self: Any, name: str, value: Any) -> None:
+        base.__setattr__(self, name, value)
+        if name in attributes and isinstance(value, Tensor) and not value.is_meta:
+            self._modules[name + _SUFFIX].rebase(value)
+
+    return {"_save_to_state_dict": save, "_load_from_state_dict": load, "__setattr__": assign}
+
+
+def _refuse_replication(self: Any) -> None:
+    raise RuntimeError("nn.DataParallel cannot copy adapters; merge first, or use DistributedDataParallel after inject")
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:

@@ -1,21 +1,22 @@
 """The replay pass: one streaming forward pass that gathers each linear layer's input statistics."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast import runtime
 from ckpd_fast.adapt import _distributed
 from ckpd_fast.adapt._arguments import check_choice
 from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, find_obstacles, match, refuse_named
 from ckpd_fast.adapt._methods import decomposing
-from ckpd_fast.adapt._model_call import Batch
+from ckpd_fast.adapt._model_call import Batch, Caller
 from ckpd_fast.adapt._observer import Observer
+from ckpd_fast.adapt._padding import Mask
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt._sums import Key, Sums
 from ckpd_fast.adapt._undisturbed import undisturbed
@@ -30,6 +31,8 @@ def calibrate(
     method: str = "ckpd",
     batch_dim: int = 0,
     distributed: bool = False,
+    forward: Callable[[nn.Module, Any], object] | None = None,
+    mask: Callable[[Any], Mask] | None = None,
 ) -> Statistics:
     """Replay `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
@@ -37,43 +40,53 @@ def calibrate(
 
     Args:
         batches: Tensors, `(input, label)` pairs or keyword dicts, moved to the model's device one at a time. Rows
-            that a dict's `attention_mask` marks as padding are left out.
+            that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out.
         layers: Glob patterns over module names. By default, every linear layer.
         scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
         method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|, and for one of your own
             every layer keeps its C.
         batch_dim: The input dimension that counts images: 1 for sequence-first inputs.
         distributed: Add up the statistics of all ranks. Each passes its own shard of `batches`, which may be empty.
+        forward: `forward(model, batch)` runs the model, for batches of any form. They are then not moved.
+        mask: `mask(batch)` gives (images, tokens), true for the tokens that count, in place of the batch's own masks.
+            For a model with several sequences it gives a dict from glob patterns over layer names to such masks.
     """
-    check_choice("scaling", scaling, ("paper", "max"))
-    how = decomposing(method)
-    if batch_dim not in (0, 1):
-        raise ValueError(f"batch_dim: expected 0 or 1, got {batch_dim!r}")
-    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise TypeError(f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list")
-    found = find_layers(model)
-    refuse_injected(model)
-    names, named = (list(found), []) if layers is None else match("layers", layers, found)
-    skipped = find_obstacles(model, {name: found[name] for name in names})
-    refuse_named("layers", named, skipped)
-    watched = {name: found[name] for name in names if name not in skipped}
-    if not watched:
-        raise ValueError(f"model: it has no linear layer that can be adapted{f': {skipped}' if skipped else ''}")
+    with runtime.failing_together(distributed):
+        check_choice("scaling", scaling, ("paper", "max"))
+        how = decomposing(method)
+        if batch_dim not in (0, 1):
+            raise ValueError(f"batch_dim: expected 0 or 1, got {batch_dim!r}")
+        if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+            raise TypeError(
+                f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list"
+            )
+        found = find_layers(model)
+        refuse_injected(model)
+        names, named = (list(found), []) if layers is None else match("layers", layers, found)
+        skipped = find_obstacles(model, {name: found[name] for name in names})
+        refuse_named("layers", named, skipped)
+        watched = {name: found[name] for name in names if name not in skipped}
+        if not watched:
+            raise ValueError(f"model: it has no linear layer that can be adapted{f': {skipped}' if skipped else ''}")
+        sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
+        with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
+            caller = Caller(_unwrapped(model), batch_dim, forward, mask)
+            images, unfollowed = _replay(map(caller.batch, batches), watched, sums, explicit=mask is not None)
 
     with torch.inference_mode(False), torch.no_grad():
-        sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
-        with _distributed.failing_together() if distributed else nullcontext():
-            images = _replay(model, batches, watched, sums, batch_dim)
         totals = sums.totals
         if distributed:
             totals, images = _distributed.reduce_sums(totals, images, watched)
+            unfollowed = {name: why for part in runtime.gather(unfollowed) for name, why in part.items()}
         if images == 0:
             raise ValueError("batches: there are no images to replay")
         _check_finite(totals)
-        fields = _means(totals, images)
+        fields = _means(totals, images, unfollowed)
 
     reached = [name for name in watched if name in fields["covariance"] or name in fields["cross"]]
-    skipped |= {name: "the replay never multiplied by its weight" for name in watched if name not in reached}
+    skipped |= {
+        name: "the replay never multiplied by its weight" for name in watched if name not in reached
+    } | unfollowed
     refuse_named("layers", named, skipped)
     if not reached:
         raise ValueError(f"model: the replay reached no layer that can be adapted: {skipped}")
@@ -91,21 +104,27 @@ def calibrate(
     )
 
 
-def _replay(model: nn.Module, batches: Iterable[Any], layers: Mapping[str, Layer], sums: Sums, batch_dim: int) -> int:
-    device = next(model.parameters()).device
-    attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
-    sequence_first = batch_dim == 1 or any(not attention.batch_first for attention in attentions)
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """DDP's forward pass waits for the other ranks, whose shards may be shorter. DataParallel's runs on copies."""
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def _replay(
+    batches: Iterable[Batch], layers: Mapping[str, Layer], sums: Sums, explicit: bool
+) -> tuple[int, dict[str, str]]:
+    """The number of images, and the layers whose use could not be followed."""
     observer = Observer(layers, sums)
     images = 0
-    with undisturbed(model):
-        for item in batches:
-            sums.batch = batch = Batch.parse(item, device, batch_dim, sequence_first)
-            if batch.images:
-                with observer:
-                    model(*batch.args, **batch.kwargs)
-                sums.flush()
-                images += batch.images
-    return images
+    for batch in batches:
+        if batch.images:
+            sums.batch = batch
+            with observer:
+                batch.run()
+            sums.flush()
+            images += batch.images
+            if explicit and batch.padding and not batch.padding.used:
+                raise ValueError("mask: its shape is not the (images, tokens) of any layer's input")
+    return images, observer.unfollowed
 
 
 def _check_finite(totals: Mapping[Key, Tensor]) -> None:
@@ -119,11 +138,11 @@ def _check_finite(totals: Mapping[Key, Tensor]) -> None:
             raise ValueError(f"batches: NaN, infinite or overflowing values first reach layer {names[0]!r}")
 
 
-def _means(totals: Mapping[Key, Tensor], images: int) -> dict[str, dict[str, Tensor]]:
+def _means(totals: Mapping[Key, Tensor], images: int, left_out: Collection[str]) -> dict[str, dict[str, Tensor]]:
     """Sums divided by the image count, by field and layer. Layers that always read the same input share a tensor."""
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (field, names), total in totals.items():
         total /= images
-        for name in names:
+        for name in (name for name in names if name not in left_out):
             fields[field][name] = fields[field][name] + total if name in fields[field] else total
     return fields

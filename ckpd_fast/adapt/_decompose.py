@@ -19,6 +19,7 @@ from ckpd_fast.adapt._scores import SCORES, Score, spread_ranks
 from ckpd_fast.adapt._site import Site, factor_dtype
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD, map_batches
+from ckpd_fast.runtime import failing_together
 
 T = TypeVar("T")
 
@@ -57,23 +58,24 @@ def decompose(
         new: For `method="contrast"`, the statistics of the images to be learned. B is then 0, and A holds the input
             directions that they use most for each use by the old ones.
     """
-    check_type("stats", stats, Statistics)
-    how = decomposing(method)
-    score = SCORES.find("select", select if isinstance(select, str) else "asr")
-    if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
-        raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
-    if not 0 <= damping < math.inf:
-        raise ValueError(f"damping: expected a finite number of at least 0, got {damping}")
-    if not memory_budget >= 1:
-        raise ValueError(f"memory_budget: expected a positive number of bytes, got {memory_budget}")
-    layers, skipped = _candidates(model, stats, rank)
-    eligible, count = _eligible(model, layers, skipped, select, score, top_k)
-    weights = {name: layer.weight for name, layer in layers.items()}
-    _check_weights(weights, stats)
-    if how.needs_new and not (isinstance(new, Statistics) and set(weights) <= set(new.covariance)):
-        raise ValueError(
-            f'new: method="{method}" needs calibrate(..., method="{method}") of the new images, on the same layers'
-        )
+    with failing_together(distributed):
+        check_type("stats", stats, Statistics)
+        how = decomposing(method)
+        score = SCORES.find("select", select if isinstance(select, str) else "asr")
+        if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
+            raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
+        if not 0 <= damping < math.inf:
+            raise ValueError(f"damping: expected a finite number of at least 0, got {damping}")
+        if not memory_budget >= 1:
+            raise ValueError(f"memory_budget: expected a positive number of bytes, got {memory_budget}")
+        layers, skipped = _candidates(model, stats, rank)
+        eligible, count = _eligible(model, layers, skipped, select, score, top_k)
+        weights = {name: layer.weight for name, layer in layers.items()}
+        _check_weights(weights, stats)
+        if how.needs_new and not (isinstance(new, Statistics) and set(weights) <= set(new.covariance)):
+            raise ValueError(
+                f'new: method="{method}" needs calibrate(..., method="{method}") of the new images, on the same layers'
+            )
     solver = SVD.pick("auto", *weights.values())
     generator = torch.Generator().manual_seed(seed)
     sites = {name: Site(name, weight, stats, damping, generator, new) for name, weight in weights.items()}

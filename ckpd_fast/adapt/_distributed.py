@@ -1,8 +1,7 @@
 """Share replay and decomposition among the ranks of the default process group."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,34 +9,14 @@ from torch import Tensor
 
 from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt._sums import Key
+from ckpd_fast.runtime import failing_together, gather
 
 T = TypeVar("T")
 
 
-def _gather(value: T) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """If the block raises on one rank, raise on all, so that none waits in a collective that the other never joins."""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ValueError("distributed: no process group; call torch.distributed.init_process_group first")
-    try:
-        yield
-    except Exception as error:
-        _gather(f"{type(error).__name__}: {error}")
-        raise
-    for rank, failure in enumerate(_gather(None)):
-        if failure:
-            raise RuntimeError(f"rank {rank} failed with {failure}")
-
-
 def reduce_sums(totals: dict[Key, Tensor], images: int, layers: Mapping[str, Layer]) -> tuple[dict[Key, Tensor], int]:
     """Every rank's sums and image counts added up. A rank may lack some sums, or all of them."""
-    reports = _gather((images, {key: tuple(total.shape) for key, total in totals.items()}))
+    reports = gather((images, {key: tuple(total.shape) for key, total in totals.items()}))
     shapes = {key: shape for _, report in reports for key, shape in report.items()}
     reduced = {}
     for key, shape in shapes.items():
@@ -52,8 +31,8 @@ def divide(work: Callable[[list[str]], list[T]], names: Sequence[str], layers: M
     """`work(names)`, with each rank computing a share. The results must be on the CPU; every rank gets the same."""
     # Dealing from the largest down evens out the load.
     dealt = sorted(names, key=lambda name: -layers[name].weight.numel())
-    with failing_together():
+    with failing_together(True):
         share = dealt[dist.get_rank() :: dist.get_world_size()]
         mine = dict(zip(share, work(share), strict=True))
-    results = {name: result for part in _gather(mine) for name, result in part.items()}
+    results = {name: result for part in gather(mine) for name, result in part.items()}
     return [results[name] for name in names]

@@ -17,3 +17,14 @@ def matches(weight: Tensor, stored: Tensor, tolerance: float) -> bool:
     if current.shape != stored.shape:
         return False
     return bool((current - stored.to(current.device)).norm() <= tolerance * current.norm())
+
+
+def place_between(weight: Tensor, first: Tensor, second: Tensor) -> float:
+    """Where the weight lies on the line from the one that gave `first` (0) to the one that gave `second` (1).
+
+    It is 1 if the two cannot be told apart.
+    """
+    first, step = first.to(weight.device), (second.to(first) - first).to(weight.device)
+    if step.norm() <= 1e-5 * first.norm():
+        return 1.0
+    return float((fingerprint(weight) - first) @ step / step.square().sum())

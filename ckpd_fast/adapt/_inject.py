@@ -1,18 +1,23 @@
 """Put a plan's adapters into a model, and fold them back into its weights."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from ckpd_fast.adapt._adapter import Adapter, adapter_of, attach, detach
+from ckpd_fast.adapt._adapter import WRAP_LAST, Adapter, adapter_of, attach, detach
 from ckpd_fast.adapt._arguments import check_type, listing
-from ckpd_fast.adapt._fingerprint import fingerprint, matches
+from ckpd_fast.adapt._fingerprint import fingerprint, matches, place_between
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up
 from ckpd_fast.adapt._plan import Plan
 
 # Wide enough for the same model cast to bfloat16. Any B and A leave the outputs unchanged, so nothing needs it tighter.
 _SAME_WEIGHT = 2e-2
+_HALF = (torch.bfloat16, torch.float16)
+_LOSS_WORTH_A_WARNING = 0.05
 
 
 def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0) -> None:
@@ -20,16 +25,21 @@ def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0) -> None:
 
     The selected layers' own weight and bias stop requiring gradients; all other parameters are left as they are.
     In train mode, `dropout` acts on the input of A. Nothing changes if the plan does not fit the model.
+    A plan from `merge` gives the trained outputs, on the merged model and on a copy of the original alike.
     """
     check_type("plan", plan, Plan)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout: expected at least 0 and below 1, got {dropout}")
     layers = look_up("plan", model, plan.selected)
     refuse_injected(model)
-    for layer in layers.values():
-        _check_fit(layer, plan)
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ValueError(f"model: it is already wrapped. {WRAP_LAST}")
+    _refuse_offloaded(layers.values())
+    untrained = [_check_fit(layer, plan) for layer in layers.values()]
     with torch.inference_mode(False):
-        adapters = [Adapter(layer, plan, dropout) for layer in layers.values()]
+        adapters = [
+            Adapter(layer, plan, dropout, lacks) for layer, lacks in zip(layers.values(), untrained, strict=True)
+        ]
     for layer, adapter in zip(layers.values(), adapters, strict=True):
         attach(layer, adapter)
         _set_trainable(layer, False, False)
@@ -43,16 +53,19 @@ def merge(model: nn.Module) -> Plan | None:
     """Set W = W' + BA in every adapted layer, and restore its module type, `state_dict` keys and `requires_grad`.
 
     Returns the plan with the trained factors, from which `inject` can resume, or None if there were no adapters.
-    Nothing changes if any merged weight would be NaN or infinite.
+    Nothing changes if any merged weight would be NaN or infinite. Warns if half-precision weights round away much of
+    the training.
     """
     injected = _injected(model)
     if not injected:
         return None
+    _refuse_offloaded(layer for layer, _ in injected)
     with torch.no_grad():
         weights = [adapter.merged(layer.weight) for layer, adapter in injected]
     for (layer, _), weight in zip(injected, weights, strict=True):
-        if not weight.isfinite().all():
+        if not weight.to(layer.weight.dtype).isfinite().all():
             raise ValueError(f"model: the adapter of layer {layer.name!r} has diverged to NaN or infinite values")
+    _warn_of_rounding([layer.weight for layer, _ in injected], weights)
     for (layer, adapter), weight in zip(injected, weights, strict=True):
         layer.weight.copy_(weight)
         detach(layer)
@@ -65,6 +78,7 @@ def merge(model: nn.Module) -> Plan | None:
         selected=plan.selected if set(plan.selected) == set(factors) else list(factors),
         factors=factors,
         fingerprints={layer.name: fingerprint(layer.weight) for layer, _ in injected},
+        start={layer.name: adapter.origin() for layer, adapter in injected if adapter.start},
     )
 
 
@@ -89,7 +103,8 @@ def _injected(model: nn.Module) -> list[tuple[Layer, Adapter]]:
     return [(layer, adapter) for layer in find_layers(model).values() if (adapter := adapter_of(layer)) is not None]
 
 
-def _check_fit(layer: Layer, plan: Plan) -> None:
+def _check_fit(layer: Layer, plan: Plan) -> bool:
+    """Whether the plan is a trained one, and the layer is still as it was before that training."""
     name, weight = layer.name, layer.weight
     if name not in plan.factors:
         raise ValueError(f"plan: it selects layer {name!r} but has no factors for it")
@@ -99,8 +114,42 @@ def _check_fit(layer: Layer, plan: Plan) -> None:
         raise ValueError(f"plan: {shapes} do not fit layer {name!r}, whose weight is {tuple(weight.shape)}")
     if not (b.isfinite().all() and a.isfinite().all()):
         raise ValueError(f"plan: the factors of layer {name!r} have NaN or infinite values")
-    if name in plan.fingerprints and not matches(weight, plan.fingerprints[name], _SAME_WEIGHT):
+    if name not in plan.fingerprints:
+        return False
+    expected, lacking = plan.fingerprints[name], 0.0
+    if name in plan.start and expected.shape == weight.shape[:1]:
+        original = plan.start[name][2]
+        lacking = place_between(weight, expected, original)
+        # Rounding to half precision blurs the place, so there the nearer end is taken.
+        if 0.1 < lacking < 0.9 and not any(torch.equal(weight.to(half).to(weight), weight) for half in _HALF):
+            raise ValueError(
+                f"plan: layer {name!r} holds only part of its training; inject it into the original model or the "
+                "merged one, or load the merged model's state_dict"
+            )
+        expected = original if lacking > 0.5 else expected
+    if not matches(weight, expected, _SAME_WEIGHT):
         raise ValueError(f"plan: it was made for another weight in layer {name!r}; decompose this model")
+    return lacking > 0.5
+
+
+def _refuse_offloaded(layers: Iterable[Layer]) -> None:
+    if absent := [layer.name for layer in layers if layer.parameter.is_meta]:
+        raise ValueError(
+            f"model: the weights of {listing(absent)} are offloaded; inject or merge first, and offload afterwards"
+        )
+
+
+def _warn_of_rounding(originals: list[Tensor], merged: list[Tensor]) -> None:
+    pairs = [(old, new) for old, new in zip(originals, merged, strict=True) if old.dtype != new.dtype]
+    change = sum(float((new - old).square().sum()) for old, new in pairs)
+    lost = sum(float((new - new.to(old.dtype)).square().sum()) for old, new in pairs)
+    if lost > _LOSS_WORTH_A_WARNING**2 * change:
+        warnings.warn(
+            f"merge: rounding to {pairs[0][0].dtype} loses {(lost / change) ** 0.5:.0%} of what was trained. To keep "
+            "it, call model.float() before merge, or inject the returned plan into a float32 copy of the original",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _set_trainable(layer: Layer, weight: bool, bias: bool) -> None:

@@ -1,38 +1,21 @@
 """One replay batch: how to call the model on it, and which rows of a layer's input belong to which image."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ckpd_fast.adapt._padding import Mask, Padding, refuse_unnamed_mask
 
 
 @dataclass(frozen=True)
 class Batch:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    run: Callable[[], object]
     images: int
     sequence_first: bool
     """Whether the model's layers may see (length, images, width)."""
-
-    @classmethod
-    def parse(cls, item: object, device: torch.device, batch_dim: int, sequence_first: bool) -> "Batch":
-        """Take a tensor, a keyword dict, or an `(input, label)` pair of either, and move its input to `device`."""
-        if isinstance(item, tuple | list) and item:
-            item = item[0]
-        args, kwargs = ((), dict(item)) if isinstance(item, Mapping) else ((item,), {})
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.ndim > batch_dim]
-        if not tensors:
-            expected = "tensors with a batch dimension, (input, label) pairs or keyword dicts"
-            raise TypeError(f"batches: expected {expected}, got {type(item).__name__}")
-
-        def move(value: Any) -> Any:
-            # A copy to the host must block, or the model would read it unfinished.
-            return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
-
-        moved = {key: move(value) for key, value in kwargs.items()}
-        return cls(tuple(map(move, args)), moved, tensors[0].shape[batch_dim], sequence_first)
+    padding: Padding
 
     def by_image(self, x: Tensor, sequence_first: bool) -> Tensor:
         """A layer's input or output (..., d) as (images, rows, d), or as (1, rows, d) if no axis counts the images."""
@@ -41,9 +24,62 @@ class Batch:
             x, leading = x.transpose(0, 1), True
         return x.reshape(self.images if leading else 1, -1, x.shape[-1])
 
-    def padding(self, x: Tensor) -> Tensor | None:
-        """(images, rows, 1) bool: the rows of `x`, arranged by image, that the batch's `attention_mask` leaves out."""
-        mask = self.kwargs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.shape == x.shape[:2]:
-            return (mask == 0).unsqueeze(-1).to(x.device)
-        return None
+
+class Caller:
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_dim: int,
+        forward: Callable[[nn.Module, Any], object] | None,
+        mask: Callable[[Any], Mask] | None,
+    ) -> None:
+        self._model, self._batch_dim, self._forward, self._mask = model, batch_dim, forward, mask
+        self._device = next(model.parameters()).device
+        attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
+        self._sequence_first = batch_dim == 1 or any(not attention.batch_first for attention in attentions)
+        self._encoder_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+    def batch(self, item: Any) -> Batch:
+        """From a tensor, a keyword dict, or an `(input, label)` pair of either; with `forward`, from anything."""
+        pair = isinstance(item, tuple | list) and len(item) > 0
+        inputs = item[0] if pair and not self._forward else item
+        named = dict(_tensors(inputs, deep=bool(self._forward)))
+        given = self._mask(item) if self._mask else None
+        # A mask's first axis counts the images even where the inputs' does not.
+        sizes = [x.shape[self._batch_dim] for key, x in named.items() if x.ndim > self._batch_dim and "mask" not in key]
+        sizes = [len(given)] if isinstance(given, Tensor) and given.ndim == 2 else sizes
+        if not sizes:
+            expected = "tensors with a batch dimension, (input, label) pairs or keyword dicts"
+            raise TypeError(f"batches: expected {expected}, got {type(inputs).__name__}")
+        if self._mask:
+            padding = Padding.given(given)
+        else:
+            if pair:
+                refuse_unnamed_mask(item, self._batch_dim)
+            padding = Padding.found(named, sizes[0], self._batch_dim, self._encoder_decoder)
+
+        def run() -> object:
+            if self._forward:
+                return self._forward(self._model, item)
+            if isinstance(inputs, Mapping):
+                return self._model(**{key: self._moved(value) for key, value in inputs.items()})
+            return self._model(self._moved(inputs))
+
+        return Batch(run, sizes[0], self._sequence_first, padding)
+
+    def _moved(self, value: Any) -> Any:
+        # A copy to the host must block, or the model would read it unfinished.
+        if not isinstance(value, Tensor) or self._device.type == "meta":
+            return value
+        return value.to(self._device, non_blocking=self._device.type == "cuda")
+
+
+def _tensors(item: Any, deep: bool, key: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Tensor):
+        yield key, item
+    elif isinstance(item, Mapping) and (deep or not depth):
+        for name, value in item.items():
+            yield from _tensors(value, deep, str(name), depth + 1)
+    elif isinstance(item, tuple | list) and deep:
+        for index, value in enumerate(item):
+            yield from _tensors(value, deep, f"{key}{index}", depth + 1)

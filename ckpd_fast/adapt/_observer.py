@@ -12,12 +12,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt._sums import Sums
 from ckpd_fast.ops.gemm import linear
 
-_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__, torch.mv, Tensor.mv)
+_ADDMMS = (torch.addmm, Tensor.addmm)
+_PRODUCTS = {
+    "matmul",
+    "rmatmul",
+    "mm",
+    "bmm",
+    "mv",
+    "addmm",
+    "addmv",
+    "addbmm",
+    "baddbmm",
+    "einsum",
+    "tensordot",
+    "inner",
+    "conv1d",
+    "conv2d",
+    "linalg_multi_dot",
+    "linalg_matmul",
+}
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
 
@@ -31,6 +51,8 @@ class Observer(TorchFunctionMode):
         self._weights = {name: layer.weight for name, layer in layers.items()}
         self._names = {weight.data_ptr(): name for name, weight in self._weights.items()}
         self._sums = sums
+        self.unfollowed: dict[str, str] = {}
+        """Why the statistics of a layer are incomplete."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -40,10 +62,17 @@ class Observer(TorchFunctionMode):
             return self._linear(*_linear_operands(*args, **kwargs))
         if func is F.multi_head_attention_forward:
             return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
-        if not kwargs and (func in _MATMULS or func is torch.addmm):
-            *bias, x, matrix = args
-            if matrix.ndim == 2 and self._name_of(matrix.T) is not None:
-                return self._linear(x, matrix.T, *bias)
+        if not kwargs and (func in _MATMULS or func in _ADDMMS):
+            *bias, left, right = args
+            if right.ndim == 2 and self._name_of(right.T) is not None and all(b.ndim <= 1 for b in bias):
+                return self._linear(left, right.T, *bias)
+            if left.ndim == 2 and self._name_of(left) is not None and not bias:
+                return self._linear(right, left) if right.ndim == 1 else self._linear(right.mT, left).mT.contiguous()
+        if getattr(func, "__name__", "").strip("_") in _PRODUCTS:
+            for operand in tree_leaves((args, kwargs)):
+                plain = type(operand) in (Tensor, torch.nn.Parameter) and operand.layout == torch.strided
+                if plain and not operand.is_nested and (name := self._names.get(operand.data_ptr())) is not None:
+                    self.unfollowed[name] = f"its weight is used in {func.__name__} in a way that replay cannot follow"
         return func(*args, **kwargs)
 
     def _name_of(self, weight: Tensor | None) -> str | None:
@@ -60,6 +89,8 @@ class Observer(TorchFunctionMode):
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, sequence_first: bool = False) -> Tensor:
         name = self._name_of(weight)
+        if name is None and (other := self._name_of(weight.T) if weight.ndim == 2 else None) is not None:
+            self.unfollowed[other] = "its weight is also applied transposed, which replay cannot follow"
         if name is None or x.numel() == 0:
             return linear(x, weight, bias)
         whole = self._weights[name]

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ckpd_fast import files
 
+_START = ("start b", "start a", "start fingerprint")
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan:
@@ -25,6 +27,8 @@ class Plan:
     """Each candidate's singular values of W Ĉ: float64 on the CPU, descending."""
     fingerprints: dict[str, Tensor] = field(default_factory=dict)
     """A sketch of each selected layer's weight, by which `inject` knows a plan from another model."""
+    start: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    """From `merge` only: B, A and the fingerprint before training, by which `inject` trains a copy of the original."""
 
     def __repr__(self) -> str:
         ranks = {name: self.factors[name][0].shape[1] for name in self.selected}
@@ -37,6 +41,9 @@ class Plan:
         tensors |= files.prefixed("b", {name: b for name, (b, _) in self.factors.items()})
         tensors |= files.prefixed("a", {name: a for name, (_, a) in self.factors.items()})
         tensors |= files.prefixed("spectra", self.spectra) | files.prefixed("fingerprints", self.fingerprints)
+        for name, parts in self.start.items():
+            # Copies: a factor that did not train may share its memory with its start.
+            tensors |= {f"{key}/{name}": part.clone() for key, part in zip(_START, parts, strict=True)}
         header = {"candidates": list(self.scores), "selected": self.selected, "skipped": self.skipped}
         files.write(path, "plan", header, tensors)
 
@@ -53,6 +60,10 @@ class Plan:
                 skipped=header["skipped"],
                 spectra={name: spectra[name] for name in header["candidates"] if name in spectra},
                 fingerprints=files.under("fingerprints", tensors),
+                start={
+                    name: (b, tensors[f"{_START[1]}/{name}"], tensors[f"{_START[2]}/{name}"])
+                    for name, b in files.under(_START[0], tensors).items()
+                },
             )
 
         return files.read(path, "plan", build)

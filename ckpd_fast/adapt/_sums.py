@@ -43,11 +43,12 @@ class Sums:
     def add_input(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> None:
         """Add XᵀX, with X (..., d_in) rounded to the `dtype` that the layer computes in."""
         pending = self._pending
-        if pending and pending.x is x and pending.version == _version(x) and name not in pending.readers:
+        same = pending and pending.x is x and pending.version == _version(x) and name not in pending.readers
+        if pending and same and self.batch.padding.treats_alike(name, pending.readers[0]):
             pending.readers.append(name)
             return
         self.flush()
-        rows, scale = self._rows(x, dtype, sequence_first)
+        rows, scale = self._rows(name, x, dtype, sequence_first)
         covariance = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
         accumulate_covariance(covariance, rows, scale=scale)
         self._pending = _Pending(x, _version(x), {"covariance": covariance, **self._extras(rows, scale)}, [name])
@@ -55,7 +56,7 @@ class Sums:
     def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
         """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias."""
         self.flush()
-        rows, scale = self._rows(x, y.dtype, sequence_first)
+        rows, scale = self._rows(name, x, y.dtype, sequence_first)
         outputs = y.reshape(len(rows), -1) if rows.ndim == 2 else self.batch.by_image(y, sequence_first)
         cross, squares = ("cross", (name,)), ("mean_square", (name,))
         if cross not in self.totals:
@@ -75,13 +76,13 @@ class Sums:
             if total is not term:
                 total += term
 
-    def _rows(self, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> tuple[Tensor, Tensor | None]:
+    def _rows(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> tuple[Tensor, Tensor | None]:
         """The rows to sum, with padding zeroed, and each image's scale."""
         x = x.to(torch.float32 if dtype == torch.float64 else dtype)
-        if not self._per_image_max and "attention_mask" not in self.batch.kwargs:
+        if not self._per_image_max and not self.batch.padding:
             return x.reshape(-1, x.shape[-1]), None
         x = self.batch.by_image(x, sequence_first)
-        padding = self.batch.padding(x)
+        padding = self.batch.padding.of(name, x)
         scale = None
         if self._per_image_max:
             peak = (x if padding is None else x.masked_fill(padding, -torch.inf)).amax(dim=(1, 2)).float().abs()

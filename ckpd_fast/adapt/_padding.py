@@ -1,0 +1,118 @@
+"""Which rows of a layer's input are padding, from the masks that a batch carries or that the caller gives."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Mask = Tensor | Mapping[str, Tensor | None] | None
+"""(images, tokens), true for the tokens that count; or one for each glob pattern over layer names."""
+
+_KEEPING = ("attention_mask", "decoder_attention_mask", "encoder_attention_mask")
+_DROPPING = ("src_key_padding_mask", "tgt_key_padding_mask", "memory_key_padding_mask", "key_padding_mask")
+# A second sequence, and the mask that belongs to it.
+_SECOND = {
+    "decoder_input_ids": "decoder_attention_mask",
+    "decoder_inputs_embeds": "decoder_attention_mask",
+    "encoder_hidden_states": "encoder_attention_mask",
+    "tgt": "tgt_key_padding_mask",
+}
+_FIRST = {
+    "input_ids": ("attention_mask",),
+    "inputs_embeds": ("attention_mask",),
+    "src": ("src_key_padding_mask",),
+    "memory": ("memory_key_padding_mask",),
+}
+_REMEDY = "Pass calibrate(..., mask=lambda batch: ...), true for the tokens that count"
+
+
+class Padding:
+    def __init__(
+        self, candidates: Sequence[Tensor] = (), by_pattern: Mapping[str, Tensor | None] | None = None
+    ) -> None:
+        self._candidates, self._by_pattern = candidates, by_pattern
+        self._chosen: dict[torch.Size, Tensor | None] = {}
+        self.used = False
+
+    def __bool__(self) -> bool:
+        return bool(self._candidates or self._by_pattern)
+
+    @classmethod
+    def given(cls, mask: Mask) -> "Padding":
+        masks = list(mask.values()) if isinstance(mask, Mapping) else [mask]
+        if not all(m is None or (isinstance(m, Tensor) and m.ndim == 2) for m in masks):
+            raise TypeError(
+                "mask: expected it to return a tensor (images, tokens), a dict of them by layer pattern, or None"
+            )
+        return cls(by_pattern=mask) if isinstance(mask, Mapping) else cls([] if mask is None else [mask != 0])
+
+    @classmethod
+    def found(cls, arguments: Mapping[str, Any], images: int, batch_dim: int, encoder_decoder: bool) -> "Padding":
+        """From the keywords that transformers and `torch.nn` use."""
+        masks = {}
+        for key, value in arguments.items():
+            if not isinstance(value, Tensor):
+                continue
+            if key in _KEEPING and value.ndim == 2:
+                # A mask that is added to the attention scores is 0 where it keeps.
+                masks[key] = torch.where((value < 0).any(), value == 0, value != 0)
+            elif key in _DROPPING and value.ndim == 2:
+                masks[key] = value == 0
+            elif key in _KEEPING or ("pad" in key and "mask" in key):
+                warnings.warn(f"batches: {key} is not understood, so any padding is counted. {_REMEDY}", stacklevel=1)
+        if encoder_decoder and isinstance(labels := arguments.get("labels"), Tensor) and labels.ndim == 2:
+            masks.setdefault("decoder_attention_mask", labels != -100)
+        if not masks:
+            return cls()
+        # A sequence without a mask of its own has no padding, and another's mask must not land on it.
+        for key, names in ({key: (name,) for key, name in _SECOND.items()} | _FIRST).items():
+            if isinstance(x := arguments.get(key), Tensor) and x.ndim > 1 and not set(names) & set(masks):
+                length = x.shape[1 - batch_dim]
+                if set(_SECOND) & set(arguments) or encoder_decoder:
+                    masks[key] = torch.ones(images, length, dtype=torch.bool, device=x.device)
+        return cls(list(masks.values()))
+
+    def treats_alike(self, first: str, second: str) -> bool:
+        return self._named(first) is self._named(second)
+
+    def _named(self, name: str) -> Tensor | None:
+        return next((mask for pattern, mask in (self._by_pattern or {}).items() if fnmatchcase(name, pattern)), None)
+
+    def of(self, name: str, x: Tensor) -> Tensor | None:
+        """(images, rows, 1) bool: the rows of the layer's input `x`, arranged by image, that are left out."""
+        shape = x.shape[:2]
+        if self._by_pattern:
+            mask = self._named(name)
+            mask = mask != 0 if mask is not None and mask.shape == shape else None
+        else:
+            if shape not in self._chosen:
+                first, *others = [mask for mask in self._candidates if mask.shape == shape] or [None]  # type: ignore[list-item]
+                if not all(torch.equal(first, other) for other in others):
+                    raise ValueError(
+                        f"batches: two sequences of {shape[1]} tokens are padded differently, and layer {name!r} may "
+                        f"read either. {_REMEDY}: here a dict from layer patterns to masks"
+                    )
+                self._chosen[shape] = first
+            mask = self._chosen[shape]
+        self.used |= mask is not None
+        return None if mask is None else ~mask.to(x.device).unsqueeze(-1)
+
+
+def refuse_unnamed_mask(items: Sequence[Any], batch_dim: int) -> None:
+    """Of a tuple, only the first is passed on. Another item that looks like its padding mask would be lost."""
+    x = items[0]
+    if not isinstance(x, Tensor) or x.ndim not in (2, 3) or (x.ndim == 2 and x.is_floating_point()):
+        return
+    for other in items[1:]:
+        if isinstance(other, Tensor) and other.shape == x.movedim(batch_dim, 0).shape[:2] and other.shape[1] > 1:
+            steps = (other != 0).int().diff()
+            binary = ((other == 0) | (other == 1) | other.isneginf()).all()
+            if binary and steps.any() and ((steps >= 0).all() or (steps <= 0).all()):
+                raise ValueError(
+                    "batches: a tuple holds what looks like a padding mask, which the model would not be given. "
+                    "Use dicts of the model's keywords, or pass forward= and mask=. "
+                    "If it is a label, pass mask=lambda batch: None"
+                )

@@ -1,0 +1,93 @@
+"""Padded batches give the statistics of their sequences alone, or an error that points to `mask=`."""
+
+import pytest
+import torch
+from torch import nn
+
+import ckpd_fast as ckpd
+from tests.adapt.oracle import covariance, distance, language_model
+
+LENGTHS = (5, 2, 3)
+KEEP = torch.arange(5) < torch.tensor(LENGTHS)[:, None]
+
+
+def assert_same(found, expected):
+    assert (found.layers, found.images) == (expected.layers, expected.images)
+    for field in ("covariance", "cross"):
+        for name, tensor in getattr(expected, field).items():
+            assert distance(getattr(found, field)[name], tensor.double()) < 1e-4, name
+
+
+@pytest.mark.parametrize("scaling", ["paper", "max"])
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_src_key_padding_mask(batch_first, additive, scaling):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 24, batch_first=batch_first), 2, None, batch_first)
+    x, axis = torch.randn(3, 5, 8), int(not batch_first)
+    mask = torch.zeros(3, 5).masked_fill(~KEEP, -torch.inf) if additive else ~KEEP
+    alone = [row[None, :length].movedim(0, axis) for row, length in zip(x, LENGTHS, strict=True)]
+    padded = [{"src": x.movedim(0, axis), "src_key_padding_mask": mask}]
+    assert_same(*(ckpd.calibrate(model, b, batch_dim=axis, scaling=scaling) for b in (padded, alone)))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_tuple_is_refused_until_forward_and_mask_say_what_it_holds(kind):
+    model, ids = language_model(kind)
+    ids = ids[:3, :5]
+    expected = ckpd.calibrate(model, [row[None, :length] for row, length in zip(ids, LENGTHS, strict=True)])
+    assert_same(ckpd.calibrate(model, [{"input_ids": ids, "attention_mask": KEEP.long()}]), expected)
+    with pytest.raises(ValueError, match="mask="):
+        ckpd.calibrate(model, [(ids, KEEP.long())])
+    batch = {"inputs": {"input_ids": ids, "attention_mask": KEEP}, "keep": KEEP, "text": ["a", "b", "c"]}
+    options = {"forward": lambda model, batch: model(**batch["inputs"]), "mask": lambda batch: batch["keep"]}
+    assert_same(ckpd.calibrate(model, [batch], **options), expected)
+    with pytest.raises(ValueError, match="mask: its shape"):
+        ckpd.calibrate(model, [batch], **options | {"mask": lambda batch: KEEP[:, :4]})
+
+
+def t5_batches(width, lengths):
+    source, target = torch.randint(1, 30, (3, 5)), torch.randint(1, 30, (3, width))
+    keep = torch.arange(width) < torch.tensor(lengths)[:, None]
+    rows = zip(source, target, LENGTHS, lengths, strict=True)
+    alone = [{"input_ids": s[None, :m], "decoder_input_ids": t[None, :n]} for s, t, m, n in rows]
+    padded = {"input_ids": source, "attention_mask": KEEP.long(), "decoder_input_ids": target}
+    return padded | ({} if keep.all() else {"decoder_attention_mask": keep.long()}), alone, keep
+
+
+@pytest.mark.parametrize(("width", "lengths"), [(4, (4, 4, 4)), (4, (1, 4, 2)), (5, (5, 5, 5)), (5, (1, 5, 4))])
+def test_each_of_t5s_sequences_keeps_its_own_mask(width, lengths):
+    from transformers import T5Config, T5Model
+
+    model = T5Model(T5Config(vocab_size=30, d_model=8, d_kv=4, d_ff=24, num_layers=1, num_heads=2))
+    padded, alone, keep = t5_batches(width, lengths)
+    options = {}
+    if width == 5:
+        with pytest.raises(ValueError, match="mask="):
+            ckpd.calibrate(model, [padded])
+        options["mask"] = lambda _: {"encoder.*": KEEP, "*.EncDecAttention.[kv]": KEEP, "decoder.*": keep}
+    assert_same(ckpd.calibrate(model, [padded], **options), ckpd.calibrate(model, alone))
+
+
+class Applies(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.child, self.other, self.product = nn.Linear(6, 6), nn.Linear(6, 6), product
+
+    def forward(self, x):
+        return self.other(self.product(self.child.weight, x))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [lambda w, x: (w @ x.T).T, lambda w, x: (w @ x[..., None])[..., 0], lambda w, x: torch.stack([w.mv(r) for r in x])],
+)
+def test_a_weight_on_the_left_is_seen(product):
+    x = torch.randn(9, 6)
+    assert distance(ckpd.calibrate(Applies(product), [x]).covariance["child"], covariance(x, 9)) < 1e-5
+
+
+@pytest.mark.parametrize("product", [lambda w, x: torch.einsum("oi,bi->bo", w, x), lambda w, x: x @ w.T + x @ w])
+def test_a_product_that_cannot_be_followed_is_named(product):
+    assert "cannot follow" in ckpd.calibrate(Applies(product), [torch.randn(9, 6)]).skipped["child"]
+    with pytest.raises(ValueError, match="layer 'child' cannot be adapted"):
+        ckpd.calibrate(Applies(product), [torch.randn(9, 6)], ["child"])
