@@ -1,6 +1,7 @@
 """The `ckpd` command: argument parsing and printing only."""
 
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -50,6 +51,9 @@ def _plugins(
 def main(arguments: list[str] | None = None) -> None:
     # transformers lists the classifier weights that a backbone leaves unused. Missing ones are an error of ours.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="ckpd")
     except torch.OutOfMemoryError:

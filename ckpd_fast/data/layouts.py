@@ -1,12 +1,16 @@
 """The benchmark data sets, each in its usual layouts."""
 
 import csv
+import hashlib
+import os
 import pickle
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import class_folders, normal
@@ -24,8 +28,8 @@ def read_parts(name: str, root: Path | None, part: str) -> Parts:
     """Read the data under `root` in whichever layout it has. Without any, `digits` and `cifar100` supply their own."""
     if root is None and name == "digits":
         return _with_test(*_digits(), part)
-    if name == "cifar100" and (root is None or not root.exists() or not any(root.iterdir())):
-        root = _download_cifar(root)
+    if name == "cifar100":
+        root = _fetch_cifar(root)
     if root is None:
         raise ValueError(f"the data set {name!r} needs --data DIR")
     if not root.is_dir():
@@ -57,16 +61,24 @@ def _digits() -> tuple[list[Sample], list[Sample]]:
     return samples[:1200], samples[1200:]
 
 
-def _download_cifar(root: Path | None) -> Path:
+def _fetch_cifar(root: Path | None) -> Path:
+    """Download into a folder that is missing or empty. One process of a machine does, and the others wait."""
     import torch.hub
-    from torchvision.datasets import CIFAR100
 
-    root = root or Path(torch.hub.get_dir()) / "datasets"
-    try:
-        CIFAR100(root, download=True)
-    except (OSError, RuntimeError) as error:
-        raise ValueError(f"CIFAR-100 could not be downloaded to {root} ({error}); pass a copy with --data") from error
-    return root
+    folder = root or Path(torch.hub.get_dir()) / "datasets"
+    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"ckpd-{name}.lock"), mode=0o666):
+        # The archive alone is what a stopped download leaves.
+        if root is None or not root.exists() or {path.name for path in root.iterdir()} <= {"cifar-100-python.tar.gz"}:
+            from torchvision.datasets import CIFAR100
+
+            try:
+                CIFAR100(folder, download=True)
+            except (OSError, RuntimeError) as error:
+                raise ValueError(
+                    f"CIFAR-100 could not be downloaded to {folder} ({error}); pass a copy with --data"
+                ) from error
+    return folder
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from ckpd_fast.config.schema import AugmentSettings
-from ckpd_fast.data import decoding
+from ckpd_fast.data import pictures
 from ckpd_fast.data.augment import DRAWS, augment
 from ckpd_fast.data.decoding import Preprocess, Sample
 from ckpd_fast.data.folders import class_folders, labelled
@@ -51,7 +51,7 @@ def test_arrays_and_tensors():
 
 def test_corrupt_and_oversized_images_are_named(tmp_path, monkeypatch):
     CLEAN.save(path := tmp_path / "x.png")
-    monkeypatch.setattr(decoding, "MAX_PIXELS", 255)
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 255)
     with pytest.raises(ValueError, match=r"x\.png: 16×16 pixels is over the limit"):
         pixels(path)
     monkeypatch.undo()
