@@ -43,5 +43,6 @@ def initial_state(config: Config) -> State:
     with seeded(config.base_seed, "weights"):
         backbone = load_backbone(settings.name, settings.image_size, settings.pretrained)
         if settings.crop:
-            backbone.spec = replace(backbone.spec, crop_fraction=settings.crop)
+            rule = (backbone.spec.crop_rule or "floor").removeprefix("squash ")
+            backbone.spec = replace(backbone.spec, crop_fraction=settings.crop, crop_rule=rule)
         return State(config, assemble(backbone, config).to(device))

@@ -1,6 +1,7 @@
 """How each method opens the backbone for an incremental session."""
 
 import math
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,8 +30,17 @@ def layer_name(name: str) -> str:
 
 
 def _expand(argument: str, patterns: list[str], backbone: Backbone) -> list[str]:
-    match(argument, patterns, find_layers(backbone.net))
-    return [_PREFIX + pattern for pattern in patterns]
+    """Patterns may use the names that are stored, so that a recipe outlives a renaming in the library."""
+    layers, expanded = find_layers(backbone.net), []
+    stable = {name: layer_name(backbone.stable_name(_PREFIX + name)) for name in layers}
+    for pattern in patterns:
+        if not any(fnmatchcase(alias, pattern) for layer in layers.values() for alias in layer.aliases):
+            wanted = {pattern, layer_name(backbone.stable_name(_PREFIX + pattern))}
+            expanded += [name for name in layers if any(fnmatchcase(stable[name], p) for p in wanted)] or [pattern]
+        else:
+            expanded.append(pattern)
+    match(argument, expanded, layers)
+    return [_PREFIX + pattern for pattern in expanded]
 
 
 def _first_block(backbone: Backbone, settings: AdaptSettings) -> int:

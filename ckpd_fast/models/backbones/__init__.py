@@ -1,5 +1,14 @@
 """Vision transformers from transformers, timm and open_clip behind one interface."""
 
+import glob
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from pickle import UnpicklingError
+
+from safetensors import SafetensorError, safe_open
+
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 from ckpd_fast.models.backbones.from_open_clip import OpenClipBackbone
 from ckpd_fast.models.backbones.from_timm import TimmBackbone
@@ -21,10 +30,29 @@ def load_backbone(name: str, image_size: int | None = None, pretrained: bool = T
         raise ValueError(f"backbone {name!r}: expected hf:REPO_OR_FOLDER, timm:MODEL or open_clip:MODEL/TAG")
     try:
         backbone = _LIBRARIES[library].fetch(name, source, image_size, pretrained)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise ValueError(f"backbone {name!r} could not be loaded: {error}") from error
+    except (OSError, RuntimeError, ValueError, EOFError, SafetensorError, UnpicklingError) as error:
+        damaged = "".join(f"{path} is damaged or truncated: " for path in _damaged_files(source))
+        raise ValueError(f"backbone {name!r} could not be loaded: {damaged}{error}") from error
     backbone.check_stages()
     return backbone
+
+
+def _damaged_files(source: str) -> Iterator[Path]:
+    """Those in the model's folder, or in its part of the hub's cache. The libraries' errors do not name them."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    place = source.removeprefix("local-dir:").removeprefix("hf-hub:")
+    cached = Path(HF_HUB_CACHE).glob(f"models--*{glob.escape(place.strip('/').replace('/', '--'))}/snapshots/*/*")
+    for path in Path(place).iterdir() if Path(place).is_dir() else cached:
+        try:
+            if path.suffix == ".safetensors":
+                safe_open(path, "pt")
+            elif path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix in (".bin", ".pt", ".pth"):
+                zipfile.ZipFile(path).close()
+        except (SafetensorError, ValueError, zipfile.BadZipFile):
+            yield path
 
 
 def rebuild_backbone(spec: BackboneSpec) -> Backbone:

@@ -1,6 +1,7 @@
 """A vision transformer seen as a row of stages: the stem, then each block."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +28,15 @@ class BackboneSpec:
     interpolation: str
     crop_fraction: float | None
     """The centre crop's share of the shorter side; None squashes the whole image to a square."""
+    crop_rule: str | None = None
+    """As in `Preprocess`. Models of the first release have None."""
+    library_summary: bool = False
+    """Whether the summary token is the library's own pooled feature. Models of the first release took the first token,
+    and their heads were fitted to that."""
+
+    @property
+    def squashes(self) -> bool:
+        return self.crop_fraction is None or "squash" in (self.crop_rule or "")
 
 
 class Backbone(nn.Module, ABC):
@@ -76,6 +86,22 @@ class Backbone(nn.Module, ABC):
     def _library_patches(self, pixels: Tensor) -> Tensor:
         """Tokens from the library's own forward pass; the last grid² are the patches."""
 
+    def _pooled(self, tokens: Tensor, normed: Tensor) -> Tensor | None:
+        """The library's feature (batch, width), from the last block's tokens; None if it is the first of `normed`."""
+        return None
+
+    def stable_name(self, name: str) -> str:
+        """What is stored for a module or a weight, whichever version of the library named it."""
+        return name
+
+    def stable_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A `state_dict` that holds this backbone's, as it is stored."""
+        return dict(weights)
+
+    def own_weights(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inverse of `stable_weights`, for the `state_dict` `like`."""
+        return dict(stored)
+
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.net.get_submodule(self.blocks_path))
@@ -86,7 +112,7 @@ class Backbone(nn.Module, ABC):
 
     @property
     def preprocess(self) -> Preprocess:
-        return Preprocess(self.image_size, self.spec.interpolation, self.spec.crop_fraction)
+        return Preprocess(self.image_size, self.spec.interpolation, self.spec.crop_fraction, self.spec.crop_rule)
 
     @property
     def stages(self) -> int:
@@ -110,11 +136,14 @@ class Backbone(nn.Module, ABC):
         extra = x.shape[1] - self.grid**2
         if patches is not None:
             x = torch.cat([x[:, :extra], x[:, extra:].take_along_dim(patches[:, :, None], dim=1)], dim=1)
-        tokens = self._final_norm(self.advance(x, first, self.stages))
-        if extra == 1:
-            return tokens
-        summary = tokens[:, :1] if extra else tokens.mean(1, keepdim=True)
-        return torch.cat([summary, tokens[:, extra:]], dim=1)
+        x = self.advance(x, first, self.stages)
+        tokens = self._final_norm(x)
+        summary = self._pooled(x, tokens) if self.spec.library_summary else None
+        if summary is None:
+            if extra == 1:
+                return tokens
+            summary = tokens[:, 0] if extra else tokens.mean(1)
+        return torch.cat([summary[:, None].to(tokens.dtype), tokens[:, extra:]], dim=1)
 
     def chunk_size(self, micro_batch: int) -> int:
         """Images to run at once without gradients. On a CPU, few enough that their activations stay in its caches."""
@@ -157,5 +186,6 @@ class Backbone(nn.Module, ABC):
         """Refuse an architecture whose forward pass is more than stem, blocks and norm."""
         images = self._probe()
         expected = self._library_patches((images - self.mean) / self.std)[:, -(self.grid**2) :]
-        if not torch.allclose(self(images)[:, 1:], expected, atol=1e-3, rtol=1e-3):
+        found = self(images)[:, 1:]
+        if found.shape[1:] != (self.grid**2, self.width) or not torch.allclose(found, expected, atol=1e-3, rtol=1e-3):
             raise ValueError(f"backbone {self.spec.name!r} is not a plain vision transformer (stem, blocks, norm)")

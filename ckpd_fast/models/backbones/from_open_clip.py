@@ -23,6 +23,10 @@ class OpenClipBackbone(Backbone):
         if not isinstance(net, open_clip.transformer.VisionTransformer) or net.attn_pool is not None:
             raise ValueError("its image tower is not open_clip's plain VisionTransformer")
         preprocess = open_clip.get_model_preprocess_cfg(clip)
+        if preprocess["resize_mode"] not in ("shortest", "squash"):
+            raise ValueError(f"its preprocessing pads images (resize_mode {preprocess['resize_mode']})")
+        if len({*net.image_size}) > 1 or len({*net.patch_size}) > 1:
+            raise ValueError("it does not take square images in square patches")
         config["vision_cfg"]["image_size"] = net.image_size[0]
         spec = BackboneSpec(
             name=name,
@@ -33,6 +37,8 @@ class OpenClipBackbone(Backbone):
             std=list(preprocess["std"]),
             interpolation=preprocess["interpolation"],
             crop_fraction=None if preprocess["resize_mode"] == "squash" else 1.0,
+            crop_rule="round",
+            library_summary=True,
         )
         return cls(net, spec)
 
@@ -65,6 +71,10 @@ class OpenClipBackbone(Backbone):
 
     def _final_norm(self, tokens: Tensor) -> Tensor:
         return self.net.ln_post(tokens)
+
+    def _pooled(self, tokens: Tensor, normed: Tensor) -> Tensor | None:
+        """Before the projection to the space that it shares with text."""
+        return None if self.net.pool_type in ("tok", "none") else self.net._pool(tokens)[0]
 
     def _library_patches(self, pixels: Tensor) -> Tensor:
         outputs = self.net.forward_intermediates(pixels, indices=1, normalize_intermediates=True, output_fmt="NLC")

@@ -13,6 +13,8 @@ from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 class TimmBackbone(Backbone):
     def __init__(self, net: Any, spec: BackboneSpec) -> None:
         super().__init__(net, spec, "blocks", net.patch_embed.patch_size[0], net.embed_dim)
+        # A convolutional stem counts its patch size on its own feature map.
+        self.grid = net.patch_embed.grid_size[0]
 
     @classmethod
     def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
@@ -26,6 +28,12 @@ class TimmBackbone(Backbone):
         if not isinstance(net, timm.models.VisionTransformer):
             raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer")
         data = timm.data.resolve_model_data_config(net)
+        if data["crop_mode"] not in ("center", "squash") or data["crop_pct"] > 1:
+            raise ValueError(
+                f"its preprocessing pads images (crop_mode {data['crop_mode']}, crop_pct {data['crop_pct']})"
+            )
+        if len({*net.patch_embed.img_size}) > 1 or len({*net.patch_embed.grid_size}) > 1 or len(data["mean"]) != 3:
+            raise ValueError("it does not take square RGB images in square patches")
         spec = BackboneSpec(
             name=name,
             pretrained=pretrained,
@@ -37,7 +45,9 @@ class TimmBackbone(Backbone):
             mean=list(data["mean"]),
             std=list(data["std"]),
             interpolation=data["interpolation"],
-            crop_fraction=None if data["crop_mode"] == "squash" else data["crop_pct"],
+            crop_fraction=data["crop_pct"],
+            crop_rule="squash round" if data["crop_mode"] == "squash" else "round",
+            library_summary=True,
         )
         return cls(net, spec)
 
@@ -60,7 +70,7 @@ class TimmBackbone(Backbone):
                 "std": spec.std,
                 "interpolation": spec.interpolation,
                 "crop_pct": spec.crop_fraction or 1.0,
-                "crop_mode": "center" if spec.crop_fraction else "squash",
+                "crop_mode": "squash" if spec.squashes else "center",
             },
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -71,6 +81,13 @@ class TimmBackbone(Backbone):
 
     def _final_norm(self, tokens: Tensor) -> Tensor:
         return self.net.norm(tokens)
+
+    def _pooled(self, tokens: Tensor, normed: Tensor) -> Tensor | None:
+        net = self.net
+        # Without any pooling the library has no feature of its own; the class token or the patches' mean stands in.
+        if not net.global_pool:
+            return normed[:, 0] if net.has_class_token else normed[:, net.num_prefix_tokens :].mean(1)
+        return net.forward_head(normed, pre_logits=True)
 
     def _library_patches(self, pixels: Tensor) -> Tensor:
         return self.net.forward_features(pixels)

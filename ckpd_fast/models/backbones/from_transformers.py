@@ -1,6 +1,9 @@
 """ViT, DeiT and DINOv2 models of the transformers library."""
 
+import copy
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ckpd_fast.models.backbones import transformers_names
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
 # By model type: the constructor's arguments, and what its embeddings need to take another image size.
@@ -32,6 +36,8 @@ class TransformersBackbone(Backbone):
         config = AutoConfig.from_pretrained(source)
         if config.model_type not in _FAMILIES:
             raise ValueError(f"its model type is {config.model_type!r}; supported are {', '.join(_FAMILIES)}")
+        if not isinstance(config.patch_size, int) or config.num_channels != 3:
+            raise ValueError("it does not take RGB images in square patches")
         options = {"dtype": torch.float32, **_FAMILIES[config.model_type][0]}
         if pretrained:
             net, loading = AutoModel.from_pretrained(source, output_loading_info=True, **options)
@@ -41,17 +47,19 @@ class TransformersBackbone(Backbone):
             net = AutoModel.from_config(config, **options)
 
         processor = json.loads(AutoImageProcessor.from_pretrained(source).to_json_string())
-        resized = processor["size"].get("shortest_edge") or processor["size"]["height"]
-        cropped = processor["crop_size"]["height"] if processor.get("do_center_crop") else None
+        native, fraction, rule = _geometry(processor)
+        mean, std = _normalisation(processor)
         spec = BackboneSpec(
             name=name,
             pretrained=pretrained,
             architecture={"config": json.loads(config.to_json_string(use_diff=False)), "processor": processor},
-            image_size=image_size or cropped or resized,
-            mean=processor["image_mean"],
-            std=processor["image_std"],
+            image_size=image_size or native,
+            mean=mean,
+            std=std,
             interpolation=Image.Resampling(processor["resample"]).name.lower(),
-            crop_fraction=cropped / resized if cropped else None,
+            crop_fraction=fraction,
+            crop_rule=rule,
+            library_summary=True,
         )
         return cls(net, spec)
 
@@ -63,15 +71,33 @@ class TransformersBackbone(Backbone):
         return cls(AutoModel.from_config(config, dtype=torch.float32, **_FAMILIES[config.model_type][0]), spec)
 
     def export(self, folder: Path) -> None:
-        self.net.save_pretrained(folder)
-        square = {"height": self.image_size, "width": self.image_size}
-        fraction = self.spec.crop_fraction
-        processor = self.spec.architecture["processor"] | {
-            "size": {"shortest_edge": round(self.image_size / fraction)} if fraction else square,
-            "crop_size": square,
-            "do_center_crop": fraction is not None,
+        net, size, spec = self.net, self.image_size, self.spec
+        if self._resizing and net.config.image_size != size:
+            # These models refuse any size but their own unless each call says otherwise, so this one becomes theirs.
+            config = copy.deepcopy(net.config)
+            config.image_size = size
+            tokens = self.advance(self._probe(), 0, 1)
+            positions = net.embeddings.interpolate_pos_encoding(tokens, size, size)
+            net = type(net)(config, **_FAMILIES[config.model_type][0])
+            net.load_state_dict(self.net.state_dict() | {"embeddings.position_embeddings": positions})
+        net.save_pretrained(folder)
+        resized = math.floor(size / (spec.crop_fraction or 1) + 1e-9)
+        processor = spec.architecture["processor"] | {
+            "do_resize": True,
+            "size": {"height": resized, "width": resized} if spec.squashes else {"shortest_edge": resized},
+            "crop_size": {"height": size, "width": size},
+            "do_center_crop": spec.crop_fraction is not None,
         }
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2), encoding="utf-8")
+
+    def stable_name(self, name: str) -> str:
+        return transformers_names.published_name(name, self.net.config.model_type)
+
+    def stable_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return transformers_names.published_weights(weights, self.net.config.model_type)
+
+    def own_weights(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return transformers_names.own_weights(stored, like, self.net.config.model_type)
 
     def _stem(self, pixels: Tensor) -> Tensor:
         return self.net.embeddings(pixels, **self._resizing)
@@ -81,3 +107,25 @@ class TransformersBackbone(Backbone):
 
     def _library_patches(self, pixels: Tensor) -> Tensor:
         return self.net(pixels, **self._resizing).last_hidden_state
+
+
+def _geometry(processor: Mapping[str, Any]) -> tuple[int, float | None, str]:
+    """The side that the processor gives, its crop's share, and its `Preprocess.crop_rule`."""
+    size = {key: value for key, value in processor["size"].items() if value}
+    crop = processor["crop_size"] if processor.get("do_center_crop") else None
+    resized = size.get("shortest_edge") or size.get("height", 0)
+    cropped = crop["height"] if crop else resized
+    square = size in ({"shortest_edge": resized}, {"height": resized, "width": resized}) and (
+        not crop or crop["width"] == cropped
+    )
+    if not square or cropped > resized or (crop and not processor.get("do_resize", True)) or processor.get("crop_pct"):
+        raise ValueError(f"its processor is not a resize and a square centre crop (size {size}, crop {crop})")
+    return cropped, cropped / resized if crop else None, "floor" if "shortest_edge" in size else "squash floor"
+
+
+def _normalisation(processor: Mapping[str, Any]) -> tuple[list[float], list[float]]:
+    """The mean and deviation for images in [0, 1], with the processor's own rescaling folded in."""
+    scale = round(255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1), 12)
+    pair = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize", True) else (0, 1)
+    mean, std = ((torch.tensor(values, dtype=torch.float64).expand(3) / scale).tolist() for values in pair)
+    return mean, std

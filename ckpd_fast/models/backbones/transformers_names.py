@@ -1,0 +1,45 @@
+"""transformers renames its modules between versions. We store the names of its published checkpoints, which stay."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+_ATTENTION = [
+    (r"\.attention\.q_proj\b", ".attention.attention.query"),
+    (r"\.attention\.k_proj\b", ".attention.attention.key"),
+    (r"\.attention\.v_proj\b", ".attention.attention.value"),
+    (r"\.attention\.o_proj\b", ".attention.output.dense"),
+    (r"\bnet\.layers\.", "net.encoder.layer."),
+]
+_VIT = [*_ATTENTION, (r"\.mlp\.fc1\b", ".intermediate.dense"), (r"\.mlp\.fc2\b", ".output.dense")]
+_DINOV2 = [*_ATTENTION, (r"\.mlp\.down_proj\b", ".mlp.weights_out")]
+# A gated MLP's input layer is published whole, and later versions hold it as two halves.
+_WHOLE, _HALVES = ".mlp.weights_in.", (".mlp.gate_proj.", ".mlp.up_proj.")
+
+
+def published_name(name: str, model_type: str) -> str:
+    """For a name, from any version, under a module `net`."""
+    if re.match(r"(backbone\.)?net\.", name):
+        for pattern, published in _DINOV2 if model_type.startswith("dinov2") else _VIT:
+            name = re.sub(pattern, published, name)
+    return name
+
+
+def published_weights(weights: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:
+    named = {published_name(name, model_type): tensor for name, tensor in weights.items()}
+    for name in [name for name in named if _HALVES[0] in name and name.startswith("backbone.")]:
+        halves = [named.pop(name.replace(_HALVES[0], half)) for half in _HALVES]
+        named[name.replace(_HALVES[0], _WHOLE)] = torch.cat(halves)
+    return named
+
+
+def own_weights(stored: Mapping[str, Tensor], like: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:
+    """`stored`, which has the names of any version, under those of `like`. A name that fits none is left as it is."""
+    named, own = published_weights(stored, model_type), {published_name(name, model_type): name for name in like}
+    for name in [name for name in named if _WHOLE in name and name not in own]:
+        named |= {
+            name.replace(_WHOLE, half): part for half, part in zip(_HALVES, named.pop(name).chunk(2), strict=True)
+        }
+    return {own.get(name, name): tensor for name, tensor in named.items()}

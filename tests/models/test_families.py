@@ -1,0 +1,195 @@
+"""For every family of backbone that is accepted, our pixels and features are its own library's."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_model
+
+import ckpd_fast as ckpd
+from ckpd_fast.data.decoding import Sample
+from ckpd_fast.models import load_backbone, rebuild_backbone
+from tests.tiny import pairs
+
+# Resizing in one step or two rounds differently, by a level or two of 255.
+LEVELS = 2.01 / 255
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+
+
+def photographs():
+    from sklearn.datasets import load_sample_image
+
+    china = Image.fromarray(load_sample_image("china.jpg"))
+    return [china.resize(size) for size in ((64, 43), (37, 90), (50, 50))]
+
+
+def scrambled(model):
+    """Fresh norms and tokens are all alike, which would hide a mistake among them."""
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def assert_as_its_library(name, prepare, features, size=None):
+    """`features` gives the library's pooled feature and its last tokens."""
+    backbone = load_backbone(name, size)
+    again = rebuild_backbone(type(backbone.spec)(**json.loads(json.dumps(vars(backbone.spec)))))
+    again.load_state_dict(backbone.state_dict())
+    for image in photographs():
+        theirs = prepare(image)[None]
+        plain = theirs * backbone.std + backbone.mean
+        torch.testing.assert_close(again.preprocess(Sample(image, "", ""))[None] / 255, plain, rtol=0, atol=LEVELS)
+        pooled, tokens = features(theirs)
+        expected = torch.cat([pooled[:, None], tokens[:, -(backbone.grid**2) :]], 1)
+        torch.testing.assert_close(again(plain), expected, rtol=1e-3, atol=1e-3)
+    return backbone
+
+
+TIMM = {
+    "class token": ({}, {}),
+    "mean and fc_norm": ({"global_pool": "avg"}, {"crop_pct": 0.875}),
+    "class token and fc_norm": ({"fc_norm": True}, {"crop_pct": 0.9, "interpolation": "bilinear"}),
+    "registers alone": ({"class_token": False, "reg_tokens": 1, "global_pool": "avg", "fc_norm": False}, {}),
+    "registers": ({"reg_tokens": 2, "no_embed_class": True}, {"crop_mode": "squash", "crop_pct": 0.8}),
+    "attention pooling": ({"class_token": False, "global_pool": "map"}, {}),
+    "maximum": ({"global_pool": "max"}, {}),
+    "norm first": ({"pre_norm": True}, {}),
+}
+
+
+def timm_folder(folder, architecture, arguments, preprocessing):
+    import timm
+
+    model = scrambled(timm.create_model(architecture, num_classes=0, **arguments))
+    save_model(model, folder / "model.safetensors")
+    preprocessing = {"input_size": [3, *[arguments["img_size"]] * 2], "crop_pct": 1.0} | preprocessing
+    config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": preprocessing}
+    (folder / "config.json").write_text(json.dumps(config | {"num_classes": 0}))
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return f"timm:local-dir:{folder}", prepare, lambda x: (model(x), model.forward_features(x))
+
+
+@pytest.mark.parametrize("variant", TIMM)
+def test_timm(tmp_path, variant):
+    arguments = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2} | TIMM[variant][0]
+    assert_as_its_library(*timm_folder(tmp_path, "vit_tiny_patch16_224", arguments, TIMM[variant][1]))
+
+
+@pytest.mark.parametrize("architecture", ["vit_tiny_r_s16_p8_224", "deit_tiny_distilled_patch16_224"])
+def test_timm_with_a_convolutional_stem_or_a_distillation_token(tmp_path, architecture):
+    arguments = {"img_size": 64, "embed_dim": 24, "depth": 1}
+    name, prepare, features = timm_folder(tmp_path, architecture, arguments, {})
+    assert assert_as_its_library(name, prepare, features).grid == (2 if "_r_" in architecture else 4)
+
+
+SQUARE, CROP = {"size": {"height": 16, "width": 16}}, {"crop_size": {"height": 16, "width": 16}}
+TRANSFORMERS = {
+    "vit": ("vit", "ViT", SQUARE),
+    "not normalised": ("vit", "ViT", SQUARE | {"do_normalize": False}),
+    "not rescaled": ("vit", "ViT", SQUARE | {"do_rescale": False, "image_mean": [99] * 3, "image_std": [50] * 3}),
+    "deit": ("deit", "DeiT", {"size": {"height": 19, "width": 19}} | CROP),
+    "dinov2": ("dinov2", "Bit", {"size": {"shortest_edge": 19}} | CROP),
+    "registers": ("dinov2_with_registers", "Bit", {"size": {"shortest_edge": 16}} | CROP),
+}
+
+
+def transformers_folder(folder, kind, processor, options):
+    import transformers
+
+    scrambled(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **SIZES))).save_pretrained(
+        folder
+    )
+    getattr(transformers, f"{processor}ImageProcessor")(**options).save_pretrained(folder)
+    return folder
+
+
+def through_transformers(folder):
+    from transformers import AutoImageProcessor, AutoModel
+
+    model, processor = AutoModel.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder)
+
+    def features(x):
+        tokens = model(x).last_hidden_state
+        return tokens[:, 0], tokens
+
+    return lambda image: processor(image, return_tensors="pt")["pixel_values"][0].float(), features
+
+
+@pytest.mark.parametrize("variant", TRANSFORMERS)
+def test_transformers(tmp_path, variant):
+    assert_as_its_library(
+        f"hf:{tmp_path}", *through_transformers(transformers_folder(tmp_path, *TRANSFORMERS[variant]))
+    )
+
+
+@pytest.mark.parametrize("variant", ["vit", "deit", "dinov2"])
+def test_transformers_exported_at_another_size(tmp_path, variant):
+    name = f"hf:{transformers_folder(tmp_path / 'source', *TRANSFORMERS[variant])}"
+    load_backbone(name, 24).export(tmp_path / "export")
+    assert_as_its_library(name, *through_transformers(tmp_path / "export"), size=24)
+
+
+@pytest.mark.parametrize(
+    ("vision", "preprocessing"),
+    [
+        ({}, {}),
+        ({"pool_type": "avg"}, {"resize_mode": "squash"}),
+        ({"pool_type": "avg", "final_ln_after_pool": True}, {}),
+    ],
+    ids=str,
+)
+def test_open_clip(tmp_path, vision, preprocessing):
+    import open_clip
+
+    vision = vision | {"image_size": 16, "patch_size": 4, "width": 32, "head_width": 16, "layers": 2}
+    text = {"context_length": 4, "vocab_size": 9, "width": 8, "heads": 1, "layers": 1}
+    config = {"embed_dim": 8, "vision_cfg": vision, "text_cfg": text}
+    save_model(scrambled(open_clip.CLIP(**config)), tmp_path / "open_clip_model.safetensors")
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing}))
+    clip, _, prepare = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
+    tower = clip.visual.eval()
+    tower.proj, tower.output_tokens = None, True
+
+    def features(x):
+        pooled, tokens = tower(x)
+        return pooled, tower.ln_post(tokens) if tower.final_ln_after_pool else tokens
+
+    assert_as_its_library(f"open_clip:local-dir:{tmp_path}", prepare, features)
+
+
+def test_preprocessing_that_we_cannot_match_is_refused(tmp_path):
+    folder = transformers_folder(tmp_path / "hf", "vit", "ViT", {"size": {"height": 16, "width": 24}})
+    with pytest.raises(ValueError, match="not a resize and a square centre crop"):
+        load_backbone(f"hf:{folder}")
+    name, *_ = timm_folder(tmp_path, "vit_tiny_patch16_224", {"img_size": 32, "depth": 1}, {"crop_mode": "border"})
+    with pytest.raises(ValueError, match="pads images"):
+        load_backbone(name)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("library", ["hf", "timm"])
+def test_a_truncated_file_is_named(tmp_path, library, name):
+    if library == "hf":
+        source = f"hf:{transformers_folder(tmp_path, *TRANSFORMERS['vit'])}"
+    else:
+        source = timm_folder(tmp_path, "vit_tiny_patch16_224", {"img_size": 32, "depth": 1}, {})[0]
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-40])
+    with pytest.raises(ValueError, match=f"{name} is damaged or truncated"):
+        load_backbone(source)
+
+
+def test_a_stored_model_has_the_names_of_the_published_checkpoint(tmp_path, recipes):
+    from safetensors.torch import load_file
+
+    source = transformers_folder(tmp_path / "source", *TRANSFORMERS["dinov2"])
+    learner = ckpd.Learner(recipes["prototype"], {"backbone.name": f"hf:{source}", "base.steps": 0})
+    learner.learn(pairs("ab", 2))
+    learner.save(tmp_path / "model")
+    stored = load_file(next((tmp_path / "model").glob("weights-*")))
+    assert np.array_equal(
+        stored["classifier/backbone.net.encoder.layer.1.attention.attention.query.weight"],
+        load_file(source / "model.safetensors")["encoder.layer.1.attention.attention.query.weight"],
+    )
