@@ -75,3 +75,7 @@ def test_importing_is_light_needs_no_triton_and_shadows_nothing():
         import peft, transformers
     """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_the_checkout_needs_no_symbolic_links():
+    assert not [path for path in (ROOT / "ckpd_fast").rglob("*") if path.is_symlink()]
