@@ -2,7 +2,8 @@
 
 import json
 import os
-import uuid
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,31 +18,47 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
+_DRAFTS = ".ckpd-drafts"
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A folder beside `path` for drafts of it. All that libraries leave there is ours, and goes when the block ends."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(_DRAFTS, ".", path.parent) as scratch:
+            yield Path(scratch)
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"cannot write {path}: {error}") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
-    try:
+    with drafting(path) as scratch:
         # safetensors makes files that only their owner can read; this one has the user's usual permissions.
-        draft.touch()
+        (draft := scratch / path.name).touch()
         mode = draft.stat().st_mode
         yield draft
         draft.chmod(mode)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
-    except (SafetensorError, OSError) as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
-def drafts(folder: Path) -> list[Path]:
-    """What killed writers have left: our drafts, and those that safetensors makes of them."""
-    return [*folder.glob(".*.draft"), *folder.glob(".tmp??????")]
+def remove_drafts(folder: Path) -> None:
+    """What killed writers have left. The caller must be the folder's only writer."""
+    for scratch in folder.glob(f".*{_DRAFTS}"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def kind_of(path: Path) -> str | None:
+    """The kind of a safetensors file of ours; None for any other file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("kind")
+    except (SafetensorError, OSError):
+        return None
 
 
 @contextmanager
@@ -78,7 +95,8 @@ def read(path: PathLike, kind: str, build: Callable[[Any, dict[str, Tensor]], T]
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        # A file name that is not UTF-8 becomes an escape, which JSON reads back.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -57,7 +57,9 @@ class Learner:
         if any(key.startswith(("adapt.", "session.")) for key in changed):
             check_names(config)
         state.classifier.to(runtime.pick_device(config.runtime.device))
-        return cls._of(replace(state, config=config))
+        # `kpd` decomposes anew when the settings that shaped its adapters change.
+        reshaped = any(key.startswith("adapt.") and key not in ("adapt.dropout", "adapt.fixed_a") for key in changed)
+        return cls._of(replace(state, config=config, carried=None if reshaped else state.carried))
 
     @property
     def classes(self) -> list[str]:

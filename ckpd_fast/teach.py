@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ckpd_fast import runtime
+from ckpd_fast.config.schema import FIXED_BY_BASE
+from ckpd_fast.config.trees import differences
 from ckpd_fast.data.folders import class_folders
 from ckpd_fast.learner import Learner
 from ckpd_fast.storage import model_folder
@@ -27,11 +29,20 @@ def train(
     learner = Learner(preset, settings)
     with model_folder.claimed(folder):
         going_on = continues(folder, resume=resume, overwrite=overwrite)
-        if going_on and not overwrite and runtime.on_leader(lambda: model_folder.holds_model(folder)):
-            learner = Learner.load(folder, settings)
+        finished, begun = runtime.on_leader(
+            lambda: (model_folder.holds_model(folder), model_folder.holds_checkpoint(folder))
+        )
+        # A checkpoint beside a finished model is that of its replacement, or else is refused as another session's.
+        if going_on and finished and not (begun or overwrite):
+            wanted, learner = learner._state.config, Learner.load(folder, settings)
             if {sample.label for sample in samples} != set(learner.classes):
                 raise FileExistsError(f"{folder} holds a model of other classes; pass --overwrite to replace it")
-        return _teach(learner, samples, folder, resume, overwrite, callback)
+            changed = differences(learner._state.config.model_dump(), wanted.model_dump())
+            if changed := [key for key in changed if key.partition(".")[0] in FIXED_BY_BASE]:
+                raise FileExistsError(
+                    f"{folder} holds a model that differs in {', '.join(changed)}; pass --overwrite to replace it"
+                )
+        return _teach(learner, samples, folder, resume, overwrite or begun, callback)
 
 
 def learn(

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from ckpd_fast.kernels.tiles import dot, load, span
 from torch import Tensor
 from triton.language import tensor
-
-from ckpd_fast.kernels.tiles import dot, load, span
 
 # Each program of the fused kernel repeats x Aᵀ and holds it in registers, which pays only while that is small.
 _FUSED_TOKENS = 64

@@ -7,10 +7,9 @@ and are added in a fixed order: there are no atomics, and repeats are bit-identi
 import torch
 import triton
 import triton.language as tl
+from ckpd_fast.kernels.tiles import dot, load, processors, span
 from torch import Tensor
 from triton.language import tensor
-
-from ckpd_fast.kernels.tiles import dot, load, processors, span
 
 _TILE = 128
 _MIN_ROWS_A_SPLIT = 256

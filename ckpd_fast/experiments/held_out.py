@@ -17,6 +17,7 @@ class HeldOut:
         start = first_stage(backbone, state.config.adapt) if len(benchmark.sessions) > 1 else 0
         budget = state.config.runtime.cache_mb << 20
         self._images = decode_all(samples, classes, backbone.preprocess, budget, reporter)
+        self.digest = self._images.digest
         self._cache = scoring.StageCache(budget, len(samples), start if start < backbone.stages else 0)
 
     def evaluate(self, state: State, reporter: Reporter) -> scoring.Evaluation:

@@ -1,7 +1,9 @@
 """A whole benchmark: each session learned, saved and scored, in a folder from which it can be resumed."""
 
 import statistics
+from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,11 @@ from ckpd_fast.storage.resume import continues
 from ckpd_fast.training import session
 from ckpd_fast.training.admission import check_names, check_recipe
 from ckpd_fast.training.events import Callback, Reporter
+from ckpd_fast.training.pixels import digest_of
 from ckpd_fast.training.scoring import Evaluation
 
 RESULTS = "results.json"
+_REPLACEMENT = ".replacement"
 Results = dict[str, Any]
 _SCORING = {"data.eval", "data.eval_images", "runtime.eval_precision"}
 
@@ -49,12 +53,45 @@ def run(
     """Write `out/results.json` and `out/model` after each session. `base_run` lends its finished base session."""
     check_names(config)
     benchmark = load_benchmark(config.data, config.seed)
-    check_readable([sample for shots in benchmark.sessions[1:] for sample in shots])
+    with runtime.failing_together(runtime.world_size() > 1):
+        check_readable([sample for shots in benchmark.sessions[1:] for sample in shots])
+    with model_folder.claimed(out / "model"):
+        draft = out / _REPLACEMENT
+        pending = runtime.on_leader(lambda: _scored(draft) or model_folder.holds_checkpoint(draft / "model"))
+        earlier = runtime.on_leader(lambda: _scored(out))
+        going_on = continues(out / "model", resume=resume, overwrite=overwrite, results=earlier)
+        holds_work = earlier or runtime.on_leader(lambda: model_folder.holds_model(out / "model"))
+        if not ((pending and resume) or (holds_work and not going_on)):
+            return _run(config, benchmark, out, going_on, base_run, callback)
+        # The earlier run stays until its replacement is complete.
+        results = _run(config, benchmark, draft, bool(pending and resume), base_run, callback)
+        model_folder.save(model_folder.load(draft / "model", "cpu"), out / "model", overwrite=True)
+        model_folder.drop_checkpoint(out / "model")
+        runtime.on_leader(lambda: _promote(draft, out))
+        return results
+
+
+def _scored(out: Path) -> Path | None:
+    """The results file, unless it is ours and holds no session."""
+    with suppress(ValueError):
+        if not (out / RESULTS).exists() or not read_results(out)["sessions"]:
+            return None
+    return out / RESULTS
+
+
+def _promote(draft: Path, out: Path) -> None:
+    (draft / RESULTS).replace(out / RESULTS)
+    model_folder.remove(draft / "model")
+    with suppress(OSError):
+        draft.rmdir()
+
+
+def _run(
+    config: Config, benchmark: Benchmark, out: Path, resume: bool, base_run: Path | None, callback: Callback | None
+) -> Results:
     model = out / "model"
-    with model_folder.claimed(model), recording() as choices:
-        results = _earlier_results(config, out, resume, overwrite)
-        if results and results["complete"]:
-            return results
+    with recording() as choices:
+        results = runtime.on_leader(lambda: _earlier_results(config, out)) if resume else None
         resumed = results and runtime.on_leader(lambda: model_folder.holds_model(model))
         source = model if resumed else base_run and base_run / "model"
         state = (
@@ -67,8 +104,13 @@ def run(
         choices.clear()
         held_out = HeldOut(benchmark, state, Reporter(callback, 0, state.device))
         if results is None:
-            model_folder.clear(model)
-            results = _header(config, state, benchmark)
+            model_folder.drop_checkpoint(model)
+            runtime.on_leader(lambda: model_folder.remove(model) if model_folder.holds_model(model) else None)
+            results = _header(config, state, benchmark) | {"scored_digest": held_out.digest}
+        else:
+            _check_same_data(out, results, state, benchmark, held_out)
+        if results["complete"]:
+            return results
         if base_run and not results["sessions"]:
             lender = runtime.on_leader(lambda: read_results(base_run))
             if not _SCORING & set(differences(lender["config"], config.model_dump())):
@@ -105,18 +147,34 @@ def run(
         return results
 
 
-def _earlier_results(config: Config, out: Path, resume: bool, overwrite: bool) -> Results | None:
-    """The results to go on from; None for a fresh start."""
-    readable = resume or not overwrite
-    results = runtime.on_leader(lambda: read_results(out) if readable and (out / RESULTS).exists() else None)
-    scored = out / RESULTS if results and results["sessions"] else None
-    if not continues(out / "model", resume=resume and bool(results), overwrite=overwrite, results=scored):
-        return None
-    assert results
+def _earlier_results(config: Config, out: Path) -> Results:
+    results = read_results(out)
     changed = differences(checked(results["config"], str(out)).model_dump(), config.model_dump())
     if changed := [key for key in changed if not key.startswith(("runtime.", "data.root", "data.splits", "data.then"))]:
         raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
     return results
+
+
+def _check_same_data(out: Path, results: Results, state: State, benchmark: Benchmark, held_out: HeldOut) -> None:
+    """A session that is not learned yet may change freely, and its checkpoint knows its own images."""
+    prepare = state.classifier.backbone.preprocess
+    changed = [
+        f"the training images of session {index}"
+        for index, record in enumerate(state.history)
+        if index >= len(benchmark.sessions) or record["digest"] != digest_of(benchmark.sessions[index], prepare)
+    ]
+    # Results of the first release have no digest of these, only their counts.
+    counts = list(accumulate(map(len, benchmark.held_out)))[: len(results["sessions"])]
+    recounted = counts != [record["scored_images"] for record in results["sessions"]]
+    if results["sessions"] and (recounted or results.get("scored_digest", held_out.digest) != held_out.digest):
+        changed.append("the scoring images")
+    if results["sessions"] and results["planned_sessions"] != len(benchmark.sessions):
+        changed.append("the number of sessions")
+    if changed:
+        raise ValueError(
+            f"{out} cannot be resumed: {', '.join(changed)} changed. Restore them, or pass --overwrite alone"
+        )
+    results["scored_digest"] = held_out.digest
 
 
 def _header(config: Config, state: State, benchmark: Benchmark) -> Results:
@@ -145,7 +203,7 @@ def _record(state: State, evaluation: Evaluation, reporter: Reporter) -> dict[st
         "seconds": sum(stages.values()),
         "stages": stages,
         "scored_images": evaluation.images,
-        **{key: learned[key] for key in ("new_classes", "images", "steps", "layers", "ranks", "scores")},
+        **{key: learned[key] for key in ("new_classes", "images", "digest", "steps", "layers", "ranks", "scores")},
         "margin": learned.get("margin"),
         "per_class": evaluation.per_class,
     }

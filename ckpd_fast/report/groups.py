@@ -1,5 +1,6 @@
 """Runs gathered into groups that differ only in their seed, and the metrics of one run."""
 
+import hashlib
 import json
 import statistics
 from collections import defaultdict
@@ -40,16 +41,28 @@ def group_runs(runs: Mapping[str, Run]) -> list[Group]:
         # Runs on other data, or that were stopped early, must not be averaged in.
         settings["classes"] = "/".join(str(session["classes"]) for session in run["sessions"])
         settings["images"] = sum(session["images"] + session["scored_images"] for session in run["sessions"])
-        members[json.dumps(settings, sort_keys=True)].append(run)
+        settings["data"] = _data(run)
+        # The same run, named twice, is no second seed.
+        if run not in (group := members[json.dumps(settings, sort_keys=True)]):
+            group.append(run)
     every = [json.loads(key) for key in members]
     return [Group(_label(own, every), group) for own, group in zip(every, members.values(), strict=True)]
+
+
+def _data(run: Run) -> str:
+    """A short name for a run's images, leaving out the shots that its seed drew."""
+    data, sessions = run["config"]["data"], run["sessions"]
+    drawn = not (data["splits"] or data.get("then"))
+    parts = [run.get("scored_digest", data["root"]), [s["new_classes"] for s in sessions]]
+    parts += [s.get("digest", data["splits"]) for s in sessions[: 1 if drawn else None]]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:6]
 
 
 def _label(own: dict[str, Any], every: list[dict[str, Any]]) -> str:
     varying = [
         key for key in own if any(other["name"] == own["name"] and other.get(key) != own[key] for other in every)
     ]
-    telling = [key for key in varying if key not in ("classes", "images")]
+    telling = [key for key in varying if key not in ("classes", "images", "data")]
     if sum(all(other.get(key) == own[key] for key in ("name", *telling)) for other in every) > 1:
         telling = varying
     return " ".join([own["name"], *(f"{key}={own[key]}" for key in telling)])

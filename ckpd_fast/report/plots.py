@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from ckpd_fast.files import replacing
 from ckpd_fast.report.groups import Group, Run
 
 # With more rows or columns than this, names would overlap.
@@ -24,8 +25,8 @@ def literal(text: str) -> str:
 
 def save(figure: Figure, path: Path) -> None:
     """In the format that the suffix names."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    with replacing(path if path.suffix else path.with_suffix(".png")) as draft:
+        figure.savefig(draft, dpi=130)
 
 
 def _sessions_axis(axes: Axes, title: str) -> None:

@@ -20,20 +20,37 @@ class Checkpoint:
     identity: str
     """Of the session: the model before it, its settings and its images."""
     resume: bool
+    layout: str = ""
+    """Of the parameters' names, which a library's next version may order differently."""
+
+    def check(self) -> None:
+        """Refuse, before any work, a file that is not ours to replace or that belongs to another session."""
+        runtime.on_leader(self._check)
+
+    def _check(self) -> None:
+        if self.path.exists() and self.path.stat().st_size and files.kind_of(self.path) != _KIND:
+            raise FileExistsError(f"{self.path} is not a checkpoint of ours, or is damaged; move it away")
+        if header := self._read()[0]:
+            if header["identity"] != self.identity:
+                raise ValueError(
+                    f"{self.path} is from other images or settings; use those, or start again without resume"
+                )
+            if header.get("layout", self.layout) != self.layout:
+                raise ValueError(
+                    f"{self.path} is from another version of the backbone's library; use that, or start again"
+                )
 
     def save(self, optimizer: Optimizer, step: int) -> None:
         tensors: dict[str, Tensor] = {f"parameter/{index}": value for index, value in enumerate(_parameters(optimizer))}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= files.prefixed(f"optimizer/{index}", state)
-        files.write(self.path, _KIND, {"identity": self.identity, "step": step}, tensors)
+        files.write(self.path, _KIND, {"identity": self.identity, "layout": self.layout, "step": step}, tensors)
 
     def restore(self, optimizer: Optimizer) -> int:
         """The number of steps already taken; 0 if there is nothing to resume."""
         header, tensors = runtime.on_leader(self._read)
         if not header:
             return 0
-        if header["identity"] != self.identity:
-            raise ValueError(f"{self.path} is from other images or settings; use those, or start again without resume")
         state = {}
         with torch.no_grad():
             for index, parameter in enumerate(_parameters(optimizer)):
@@ -43,7 +60,7 @@ class Checkpoint:
         return header["step"]
 
     def _read(self) -> tuple[dict, dict[str, Tensor]]:
-        if not (self.resume and self.path.is_file()):
+        if not (self.resume and self.path.is_file() and self.path.stat().st_size):
             return {}, {}
         return files.read(self.path, _KIND, lambda header, tensors: (header, tensors))
 

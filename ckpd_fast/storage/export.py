@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import importlib.util
-import tempfile
+import io
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,15 +27,15 @@ def export(state: State, folder: Path, onnx: bool) -> None:
     )
     program.example_inputs = None
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
-        draft = Path(scratch) / "export"
-        (draft / "backbone").mkdir(parents=True)
+    with files.drafting(folder.resolve()) as draft:
+        (draft / "backbone").mkdir()
         classifier.backbone.export(draft / "backbone")
-        torch.export.save(program, draft / "classifier.pt2")
+        # torch's own writer ends the process when the disk is full.
+        torch.export.save(program, archive := io.BytesIO())
+        (draft / "classifier.pt2").write_bytes(archive.getbuffer())
         if onnx:
-            names = {"input_names": ["images"], "output_names": ["scores"]}
-            torch.onnx.export(program, (), draft / "classifier.onnx", verbose=False, **names)  # type: ignore[arg-type]
+            options: dict[str, Any] = {"input_names": ["images"], "output_names": ["scores"], "verbose": False}
+            torch.onnx.export(program, (), draft / "classifier.onnx", external_data=False, **options)
         prepare = dataclasses.asdict(classifier.backbone.preprocess)
         files.write_json(draft / "classifier.json", {"classes": state.classes, "preprocessing": prepare})
         folder.mkdir(exist_ok=True)

@@ -6,9 +6,10 @@ is stopped, the folder holds a whole model: the old one or the new.
 
 import dataclasses
 import hashlib
+import re
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from ckpd_fast import files, runtime
-from ckpd_fast.adapt import Plan
+from ckpd_fast.adapt import Plan, find_layers
 from ckpd_fast.config.loading import checked
 from ckpd_fast.models import rebuild_backbone
 from ckpd_fast.models.backbones import BackboneSpec
@@ -27,7 +28,8 @@ from ckpd_fast.state import State, assemble
 
 MANIFEST = "model.json"
 CHECKPOINT = "checkpoint.safetensors"
-_WEIGHTS = "weights-*.safetensors"
+# While a save runs, it lists the weights files that are ours, so that the next one can clear up after a kill.
+_JOURNAL = ".saving"
 
 
 def lock(folder: Path) -> BaseFileLock:
@@ -67,6 +69,8 @@ def save(state: State, folder: Path, overwrite: bool = False) -> None:
 
 def _save(state: State, folder: Path, overwrite: bool) -> None:
     with lock(folder):
+        if holds_model(folder) and overwrite and _is_foreign(folder / MANIFEST):
+            raise FileExistsError(f"{folder / MANIFEST} is another program's file; save to another folder")
         if holds_model(folder) and not overwrite:
             theirs = [record["id"] for record in read_manifest(folder)["sessions"]]
             if theirs != [record["id"] for record in state.history[: len(theirs)]]:
@@ -74,28 +78,51 @@ def _save(state: State, folder: Path, overwrite: bool) -> None:
                     f"{folder} holds sessions that this model lacks, and saving would lose them; "
                     "save to another folder, or pass overwrite=True"
                 )
-        weights = folder / _WEIGHTS.replace("*", uuid.uuid4().hex[:12])
-        tensors = files.prefixed("classifier", state.classifier.state_dict())
-        for name, (b, a) in (state.carried.factors if state.carried else {}).items():
+        weights = folder / f"weights-{uuid.uuid4().hex[:12]}.safetensors"
+        backbone = state.classifier.backbone
+        tensors = files.prefixed("classifier", backbone.stable_weights(state.classifier.state_dict()))
+        carried = {backbone.stable_name(name): pair for name, pair in _carried(state).items()}
+        for name, (b, a) in carried.items():
             tensors |= {f"carried/b/{name}": b, f"carried/a/{name}": a}
-        files.write(weights, "weights", {}, tensors)
         manifest = {
             "weights": weights.name,
-            "sha256": _sha256(weights),
             "classes": state.classes,
             "backbone": dataclasses.asdict(state.classifier.backbone.spec),
             "config": state.config.model_dump(exclude={"runtime": {"device"}}),
             "sessions": state.history,
-            "carried": state.carried.selected if state.carried else [],
+            "carried": list(carried),
         }
+        files.remove_drafts(folder)
+        journal = _journal(folder) | _current_weights(folder) | {weights.name}
+        files.write_text(folder / _JOURNAL, "\n".join(journal))
         try:
-            files.write_json(folder / MANIFEST, manifest)
-        except OSError:
-            weights.unlink()
-            raise
-        for stale in [*folder.glob(_WEIGHTS), *files.drafts(folder)]:
-            if stale != weights:
-                stale.unlink()
+            files.write(weights, "weights", {}, tensors)
+            files.write_json(folder / MANIFEST, manifest | {"sha256": _sha256(weights)})
+        finally:
+            for name in journal - _current_weights(folder):
+                (folder / name).unlink(missing_ok=True)
+            (folder / _JOURNAL).unlink()
+
+
+def _is_foreign(manifest: Path) -> bool:
+    """A damaged manifest of ours still starts with its version."""
+    return bool(text := manifest.read_bytes().strip()) and b"format_version" not in text
+
+
+def _carried(state: State) -> dict[str, tuple[Tensor, Tensor]]:
+    return {name: state.carried.factors[name] for name in state.carried.selected} if state.carried else {}
+
+
+def _journal(folder: Path) -> set[str]:
+    path = folder / _JOURNAL
+    return set(re.findall(r"weights-[0-9a-f]{12}\.safetensors", path.read_text("utf-8"))) if path.is_file() else set()
+
+
+def _current_weights(folder: Path) -> set[str]:
+    try:
+        return {Path(read_manifest(folder)["weights"]).name}
+    except (FileNotFoundError, ValueError):
+        return set()
 
 
 def load(folder: Path, device: str) -> State:
@@ -115,45 +142,60 @@ def _load(folder: Path) -> State:
             classifier = assemble(rebuild_backbone(BackboneSpec(**manifest["backbone"])), config)
             for record in manifest["sessions"]:
                 classifier.grow(len(record["new_classes"]))
-        factors = {name: (tensors[f"carried/b/{name}"], tensors[f"carried/a/{name}"]) for name in manifest["carried"]}
+        backbone = classifier.backbone
+        own = {backbone.stable_name(name): name for name in find_layers(backbone)}
+        stored = {name: (tensors[f"carried/b/{name}"], tensors[f"carried/a/{name}"]) for name in manifest["carried"]}
     try:
-        classifier.load_state_dict(files.under("classifier", tensors))
+        classifier.load_state_dict(backbone.own_weights(files.under("classifier", tensors), classifier.state_dict()))
     except RuntimeError as error:
         raise ValueError(f"the weights in {folder} do not fit the model that {MANIFEST} describes: {error}") from error
-    carried = Plan({}, manifest["carried"], factors) if factors else None
+    # The factors are already merged in. If the library has cut their layers differently since, `kpd` decomposes anew.
+    factors = {own.get(backbone.stable_name(name), ""): pair for name, pair in stored.items()}
+    carried = Plan({}, list(factors), factors) if factors and "" not in factors else None
     return State(config, classifier.requires_grad_(False).eval(), manifest["sessions"], carried)
 
 
 def drop_checkpoint(folder: Path) -> None:
-    runtime.on_leader(lambda: (folder / CHECKPOINT).unlink(missing_ok=True))
+    path = folder / CHECKPOINT
+    runtime.on_leader(lambda: path.unlink() if holds_checkpoint(folder) else None)
 
 
-def clear(folder: Path) -> None:
-    """Make the folder hold no model. Its weights go with the next save."""
-    drop_checkpoint(folder)
-    runtime.on_leader(lambda: (folder / MANIFEST).unlink(missing_ok=True))
+def holds_checkpoint(folder: Path) -> bool:
+    return files.kind_of(folder / CHECKPOINT) == "checkpoint"
+
+
+def remove(folder: Path) -> None:
+    """Delete a model that we wrote, and its folder unless something else is in it."""
+    for name in (*_current_weights(folder), MANIFEST, ".lock"):
+        (folder / name).unlink(missing_ok=True)
+    files.remove_drafts(folder)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not holds_model(folder):
-        hint = "; its training was stopped, and --resume continues it" if (folder / CHECKPOINT).exists() else ""
+        hint = "; its training was stopped, and --resume continues it" if holds_checkpoint(folder) else ""
         hint = f"; did you mean {folder / 'model'}?" if holds_model(folder / "model") else hint
         raise FileNotFoundError(f"{folder} is not a model folder: it has no {MANIFEST}{hint}")
     return files.read_json(folder / MANIFEST, ("weights", "sha256", "backbone", "config", "sessions", "carried"))
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    manifest = read_manifest(folder)
-    weights = folder / Path(manifest["weights"]).name
-    try:
-        if _sha256(weights) != manifest["sha256"]:
-            raise ValueError(f"{weights} is damaged or truncated: its checksum is not the one in {MANIFEST}")
-        return manifest, files.read(weights, "weights", lambda _, tensors: tensors)
-    except FileNotFoundError:
-        # A writer may have replaced the model since the manifest was read.
-        if read_manifest(folder) != manifest:
-            return _read(folder)
-        raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
+    while True:
+        manifest = read_manifest(folder)
+        weights = folder / Path(manifest["weights"]).name
+        try:
+            if _sha256(weights) != manifest["sha256"]:
+                raise ValueError(f"{weights} is damaged or truncated: its checksum is not the one in {MANIFEST}")
+            return manifest, files.read(weights, "weights", lambda _, tensors: tensors)
+        except (OSError, RuntimeError, ValueError):
+            # A writer may have replaced the model since the manifest was read. Each library has its own error for that.
+            if read_manifest(folder) != manifest:
+                continue
+            if not weights.exists():
+                raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
+            raise
 
 
 def _sha256(path: Path) -> str:

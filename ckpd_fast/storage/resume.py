@@ -15,7 +15,7 @@ def continues(folder: Path, *, resume: bool, overwrite: bool, results: Path | No
     def earlier_work() -> str | None:
         if results:
             return f"{results.parent} already holds a run"
-        if (folder / model_folder.CHECKPOINT).exists() and not model_folder.holds_model(folder):
+        if model_folder.holds_checkpoint(folder) and not model_folder.holds_model(folder):
             return f"{folder} holds a training that was stopped"
         return f"{folder} already holds a model" if model_folder.holds_model(folder) else None
 

@@ -22,16 +22,17 @@ class Feed:
         self,
         backbone: Backbone,
         start: int,
-        pixels: Tensor,
+        pixels: tuple[Tensor, Tensor],
         settings: AugmentSettings,
         limits: RuntimeSettings,
         seed: int,
     ) -> None:
-        self.start = start
+        """`pixels` are the session's and the memory's. Joining them would bring a spilled session into memory."""
+        self.start, self._count = start, sum(map(len, pixels))
         self.chunk_size = backbone.chunk_size(limits.micro_batch)
         self._backbone, self._pixels, self._settings, self._limits = backbone, pixels, settings, limits
         self._device = backbone.device
-        self._draws = torch.rand(settings.fixed_views * len(pixels), DRAWS, generator=generator(seed, "views"))
+        self._draws = torch.rand(settings.fixed_views * self._count, DRAWS, generator=generator(seed, "views"))
         self._cache: dict[int, Tensor] = {}
 
     def move_to(self, start: int) -> None:
@@ -71,13 +72,17 @@ class Feed:
 
     def _fixed(self, items: Tensor) -> Tensor:
         images = self._images(items)
-        if (altered := items >= len(self._pixels)).any():
+        if (altered := items >= self._count).any():
             views = augment(images, upload(self._draws[items], self._device), self._settings)
             images = torch.where(upload(altered, self._device).view(-1, 1, 1, 1), views, images)
         return self._frozen(images)
 
     def _images(self, items: Tensor) -> Tensor:
-        return as_input(self._pixels[items % len(self._pixels)], self._device)
+        (own, remembered), images = self._pixels, items % self._count
+        rows = own[images.clamp(max=len(own) - 1)]
+        if (old := images >= len(own)).any():
+            rows[old] = remembered[images[old] - len(own)]
+        return as_input(rows, self._device)
 
     def _frozen(self, images: Tensor) -> Tensor:
         with inference(self._limits.precision, self._device):

@@ -4,12 +4,14 @@ import hashlib
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ckpd_fast.data.decoding import Preprocess, Sample
+from ckpd_fast.data.splits import by_class
 from ckpd_fast.runtime import upload
 from ckpd_fast.training.events import Reporter
 
@@ -33,7 +35,7 @@ def decode_all(
 ) -> Images:
     """Pixels beyond `budget` bytes go to a temporary file, which the system pages in and out."""
     shape = (len(samples), 3, prepare.size, prepare.size)
-    digest = hashlib.sha256(repr([sample.label for sample in samples]).encode())
+    digest = _labels_digest(samples)
     pixels = np.empty(shape, np.uint8) if np.prod(shape) <= budget else None
     with tempfile.TemporaryFile() as spill:
         for start in reporter.track("read", range(0, len(samples), _CHUNK)):
@@ -48,6 +50,19 @@ def decode_all(
             pixels = np.memmap(spill, np.uint8, "r+", shape=shape)
     numbers = {name: number for number, name in enumerate(classes)}
     return Images(torch.from_numpy(pixels), torch.tensor([numbers[s.label] for s in samples]), digest.hexdigest())
+
+
+def digest_of(samples: Sequence[Sample], prepare: Preprocess) -> str:
+    """The `Images.digest` that a session on these samples has, without keeping their pixels."""
+    ordered = [sample for group in by_class(samples).values() for sample in group]
+    digest = _labels_digest(ordered)
+    for start in range(0, len(ordered), _CHUNK):
+        digest.update(prepare.batch(ordered[start : start + _CHUNK]).contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def _labels_digest(samples: Sequence[Sample]) -> Any:
+    return hashlib.sha256(repr([sample.label for sample in samples]).encode())
 
 
 def as_input(pixels: Tensor, device: torch.device) -> Tensor:

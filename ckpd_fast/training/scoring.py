@@ -105,8 +105,9 @@ def evaluate(
     """Accuracy on images of the classes `truth`. Each rank scores a share."""
     chunks = reporter.track("evaluate", runtime.my_chunks(len(truth), chunk_size(state)))
     predicted = torch.zeros_like(truth, device=state.device)
-    for chunk, scores in score_chunks(state, pixels, chunks, cache):
-        predicted[chunk] = scores.argmax(1)
+    with runtime.failing_together(runtime.world_size() > 1):
+        for chunk, scores in score_chunks(state, pixels, chunks, cache):
+            predicted[chunk] = scores.argmax(1)
     return _tally(truth, runtime.add_up(predicted), state.classes, state.classifier.head.base_classes)
 
 

@@ -49,17 +49,26 @@ def learn(
     reporter = Reporter(callback, len(state.history), state.device)
     ordered = [sample for group in groups.values() for sample in group]
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
-    images = decode_all(ordered, [*state.classes, *groups], prepare, budget, reporter)
+    with runtime.failing_together(runtime.world_size() > 1):
+        images = decode_all(ordered, [*state.classes, *groups], prepare, budget, reporter)
     if repeated and images.digest == state.history[-1]["digest"]:
+        if _identity(replace(state, history=state.history[:-1]), images) != state.history[-1]["id"]:
+            raise ValueError(
+                "the model has already learned these images with other settings; there is nothing to resume"
+            )
         return state
     admission.check_classes(state, groups)
 
     identity = _identity(state, images)
+    layout = _hash([name for name, _ in state.classifier.backbone.named_parameters()])
+    progress = Checkpoint(checkpoint, identity, resume, layout) if checkpoint else None
+    if progress:
+        progress.check()
     with torch.enable_grad():
         session = Session(state, images, len(groups), reporter)
         session.judge()
         session.open(state.carried)
-        session.train(Checkpoint(checkpoint, identity, resume) if checkpoint else None)
+        session.train(progress)
         trained = adapt.merge(session.classifier.backbone)
         session.remember()
 
@@ -81,7 +90,11 @@ def _identity(state: State, images: Images) -> str:
         parts = [state.history[-1]["id"], config.identity({"seed", "session", "adapt"})]
     else:
         parts = [config.base_seed, config.identity(set(FIXED_BY_BASE))]
-    return hashlib.sha256(json.dumps([images.digest, *parts], sort_keys=True).encode()).hexdigest()[:16]
+    return _hash([images.digest, *parts])
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Session:
@@ -96,7 +109,7 @@ class Session:
         classifier = self.classifier = copy.deepcopy(state.classifier)
 
         self.labels = torch.cat([images.labels, torch.arange(self.old)])
-        pixels = torch.cat([images.pixels, classifier.memory.images.cpu()]) if self.old else images.pixels
+        pixels = images.pixels, classifier.memory.images.cpu()
         start = first_stage(classifier.backbone, config.adapt) if self.old else 0
         self.feed = Feed(classifier.backbone, start, pixels, self.schedule.augment, config.runtime, self.seed)
         self.sample = memory.first_of_each_class(images.labels, _SAMPLE)
@@ -104,7 +117,7 @@ class Session:
             classifier.grow(new)
 
         self.rehearses = bool(self.old) and config.session.replay is not None
-        self.steps = count_steps(self.schedule, len(images) if self.rehearses else len(pixels))
+        self.steps = count_steps(self.schedule, len(images) if self.rehearses else len(self.labels))
         self.margin: float | None = None
         self.separated = False
         self.plan: adapt.Plan | None = None

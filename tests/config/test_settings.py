@@ -37,6 +37,7 @@ SCHEDULE = {
     "augment.jitter": 0.5,
     "augment.cutout": 0.5,
     "augment.mixup": 1.0,
+    "augment.warp": 0.2,
     "losses": {"length": 5},
 }
 # A value, or a value and the other settings that it needs to matter.
@@ -74,6 +75,17 @@ CASES = {
     "prototype.temperature": (2, PROTOTYPE),
     "base.blocks": 2,
     "base.seed": 1,
+    "base.patches": (0.5, PROTOTYPE),
+    "base.finish": (0.7, PROTOTYPE | {"base.patches": 0.5}),
+    "base.remember": 3,
+    "session.replay": 2,
+    "session.nearest": (1, PROTOTYPE | {"session.replay": 4}),
+    "session.distill": 50,
+    "session.whiten": (1, PROTOTYPE),
+    "session.margin": (-1, PROTOTYPE),
+    "adapt.blocks": 1,
+    "adapt.contrast": True,
+    "adapt.fixed_a": True,
     "session.means": 2,
     "session.base_weight": (9, {"data.max_sessions": 3}),
     "session.novel_weight": (9, {"data.max_sessions": 3}),
@@ -88,7 +100,7 @@ CASES = {
     "adapt.damping": 1,
     "runtime.precision": "bf16",
 }
-OWN_TESTS = {"name", "data.name", "data.root", "data.splits"} | {
+OWN_TESTS = {"name", "data.name", "data.root", "data.splits", "data.then"} | {
     f"runtime.{key}" for key in ("device", "eval_precision", "micro_batch", "cache_mb", "compile", "checkpoint_seconds")
 }
 

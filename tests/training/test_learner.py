@@ -1,7 +1,9 @@
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,6 +147,9 @@ def test_the_exported_classifier_runs_without_this_package(recipes, tmp_path):
     (scores,) = onnxruntime.InferenceSession(tmp_path / "out/classifier.onnx").run(None, {"images": x.numpy()})
     for found in (json.loads(printed), scores):
         torch.testing.assert_close(torch.tensor(found), learner.model(x), rtol=0, atol=1e-4)
+    assert {path.name for path in (tmp_path / "out").glob("classifier*")} == {
+        f"classifier.{suffix}" for suffix in ("json", "pt2", "onnx")
+    }
     assert json.loads((tmp_path / "out/classifier.json").read_bytes())["classes"] == ["a", "b"]
 
 
@@ -158,3 +163,20 @@ def test_two_learners_in_threads_learn_what_each_does_alone(recipes):
         together = list(pool.map(weights, (1, 2)))
     torch.testing.assert_close(together, [weights(1), weights(2)], rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_later_session_keeps_to_the_memory_budget(recipes):
+    """The pixels are 118 MB. Those that spill to a file are paged in, so only anonymous memory counts."""
+
+    def anonymous():
+        return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    settings = {"backbone.name": "timm:test_vit", "backbone.pretrained": False, "backbone.image_size": 128}
+    learner = ckpd.Learner(
+        recipes["prototype"], settings | {"base.steps": 1, "session.steps": 1, "runtime.cache_mb": 4}
+    )
+    learner.learn(pairs("a", 40))
+    learner.learn(pairs("b", 300))
+    before, readings = anonymous(), []
+    learner.learn(pairs("c", 8) * 300, callback=lambda _: readings.append(anonymous()))
+    assert max(readings) - before < 80e6

@@ -1,0 +1,130 @@
+"""The ingredients of later sessions, each against what it should give."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ckpd_fast as ckpd
+from ckpd_fast.config.loading import load_config
+from ckpd_fast.config.schema import PrototypeSettings
+from ckpd_fast.config.trees import flatten
+from ckpd_fast.data.augment import DRAWS, kept_patches
+from ckpd_fast.experiments.run import run
+from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
+from ckpd_fast.report import tables
+from ckpd_fast.report.groups import group_runs
+from tests.adapt.oracle import assert_unchanged, covariance, snapshot
+from tests.tiny import pairs, picture, write_classes
+
+SMALL = flatten(load_config("small").model_dump(include={"session", "adapt"}))
+RECIPE = SMALL | {"adapt.rank": 4, "adapt.blocks": 1, "session.steps": 10, "session.margin": None}
+
+
+@pytest.fixture(scope="module")
+def base(recipes, tmp_path_factory):
+    learner = ckpd.Learner(recipes["prototype"], {"base.steps": 4})
+    learner.learn(pairs("abcd", 8))
+    learner.save(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def test_contrast_takes_the_directions_that_only_new_images_use():
+    layer, basis = nn.Linear(12, 9), torch.linalg.qr(torch.randn(12, 12)).Q
+    old, new = torch.randn(300, 8) @ basis[:8], torch.randn(300, 10) @ basis[:10]
+    stats, fresh = (ckpd.calibrate(layer, [x], method="contrast") for x in (old, new))
+    b, a = ckpd.decompose(layer, stats, 2, None, method="contrast", new=fresh, damping=1e-3).factors[""]
+    assert not b.any() and (old @ a.T).norm() < 1e-3 * (new @ a.T).norm()
+
+    known, wanted = covariance(old, 300), covariance(new, 300)
+    known += 1e-3 * known.diagonal().mean() * torch.eye(12)
+    ratios = [float(row @ wanted @ row / (row @ known @ row)) for row in a.double()]
+    exact = torch.linalg.eigvals(torch.linalg.solve(known, wanted)).real.sort().values[-2:]
+    assert ratios == pytest.approx(exact.tolist(), rel=1e-3)
+    with pytest.raises(ValueError, match="new: "):
+        ckpd.decompose(layer, stats, 2, None, method="contrast")
+
+
+def test_only_the_last_blocks_change_and_by_the_adapters_rank(base):
+    learner = ckpd.Learner.load(base, RECIPE)
+    before = snapshot(learner.model.backbone.net)
+    layers = learner.learn(pairs("ef", 5))["layers"]
+    changes = {key: value - before[key] for key, value in learner.model.backbone.net.state_dict().items()}
+    assert {key for key, change in changes.items() if change.any()} == {f"{name}.weight" for name in layers}
+    assert layers and all(name.startswith("blocks.1.") for name in layers)
+    assert {int(torch.linalg.matrix_rank(changes[f"{name}.weight"], rtol=1e-3)) for name in layers} == {4}
+
+
+def test_distillation_holds_the_old_images_in_place(base):
+    def drift(weight):
+        learner = ckpd.Learner.load(base, RECIPE | {"session.distill": weight, "session.steps": 30})
+        old = learner.model.memory.images / 255
+        before = learner.model.summarise(old)
+        learner.learn(pairs("ef", 5))
+        return (learner.model.summarise(old) - before).norm()
+
+    assert drift(1000) < drift(0) / 2
+
+
+def test_separated_classes_get_no_training_and_alike_ones_do(base):
+    learner = ckpd.Learner.load(base, RECIPE | {"session.margin": SMALL["session.margin"]})
+    before = snapshot(learner.model.backbone)
+    record = learner.learn(pairs("ef", 5))
+    assert (record["steps"], record["layers"]) == (0, []) and not {"replay", "train"} & set(record["stages"])
+    assert_unchanged(learner.model.backbone, before)
+    assert learner.evaluate(pairs("abcdef", 3, first=50)).accuracy == 100
+    twins = [(picture("g", index), "gh"[index % 2]) for index in range(10)]
+    assert learner.learn(twins)["steps"] == 10
+
+
+def test_blended_whitening_is_that_of_the_blended_covariances():
+    head, means = PrototypeHead(PrototypeSettings(shrinkage=0.5), 3), torch.randn(5, 6)
+    first, second = (covariance(torch.randn(40, 6) * torch.rand(6), 40) for _ in range(2))
+    head.grow(3)
+    head.fit(ClassStatistics(means[:3], torch.full((3,), 9), first))
+    head.grow(2)
+    for _ in range(2):  # a session fits before and after its training, and must count once
+        head.fit(ClassStatistics(means, torch.full((5,), 9), second, 0.4))
+    blend = 0.6 * first + 0.4 * second
+    expected = torch.linalg.inv(blend + 0.5 * blend.diagonal().mean() * torch.eye(6))
+    torch.testing.assert_close(head.whitening @ head.whitening, expected.float(), rtol=1e-3, atol=1e-4)
+
+
+def test_freezing_gets_the_new_whitening_too(base):
+    learner = ckpd.Learner.load(base, RECIPE | {"adapt.method": "freeze"})
+    before = learner.model.head.whitening.clone()
+    assert learner.learn(pairs("ef", 5))["steps"] == 0
+    assert not torch.allclose(learner.model.head.whitening, before, rtol=0.01)
+
+
+def test_kept_patches_are_distinct_and_each_is_kept_as_often():
+    kept = F.one_hot(kept_patches(torch.rand(4000, DRAWS), 8, 0.5), 64).sum(1)
+    assert kept.max() == 1 and (kept.sum(1) == 32).all()
+    assert (kept.float().mean(0) - 0.5).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("method", ["ckpd", "freeze", "full"])
+def test_folders_as_sessions_score_as_an_uncached_model_does(recipes, dataset, tmp_path, method):
+    for name, labels in (("10-late", "z"), ("2-early", "xy")):
+        write_classes(tmp_path / "then" / name / "train", labels, 3)
+        write_classes(tmp_path / "then" / name / "test", labels, 2, first=50)
+    settings = RECIPE | {"base.steps": 2, "adapt.method": method, "session.backbone_lr": 0.05, "session.distill": 0}
+    settings |= {"data.root": str(dataset), "data.then": [str(tmp_path / "then")]}
+    results = run(load_config(recipes["prototype"], settings), tmp_path / "run")
+    assert [session["new_classes"] for session in results["sessions"]] == [list("abcd"), list("xy"), ["z"]]
+    held_out = pairs("abcd", 5, first=100) + pairs("xyz", 2, first=50)
+    direct = ckpd.Learner.load(tmp_path / "run/model").evaluate(held_out).per_class
+    assert results["sessions"][-1]["per_class"] == direct
+    rows = tables.over_time(group_runs({"run": json.loads(json.dumps(results))})[0]).rows
+    assert [[bool(cell) for cell in row[1:]] for row in rows] == [[1, 1, 1], [0, 1, 1], [0, 0, 1]]
+    assert float(rows[1][-1]) == (direct["x"] + direct["y"]) / 2
+
+
+def test_a_class_in_two_sessions_is_refused(recipes, dataset, tmp_path):
+    for part in ("train", "test"):
+        write_classes(tmp_path / "again" / part, "a", 2)
+    settings = {"data.root": str(dataset), "data.then": [str(tmp_path / "again")]}
+    with pytest.raises(ValueError, match="'a' is in both the base session and"):
+        run(load_config(recipes["prototype"], settings), tmp_path / "run")
