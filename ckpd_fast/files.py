@@ -52,6 +52,12 @@ def remove_drafts(folder: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def check_name(path: PathLike) -> None:
+    """Such a name makes no class name, and safetensors would write to such a path but not read from it."""
+    if any("\ud800" <= character <= "\udfff" for character in os.fspath(path)):
+        raise ValueError(f"the name {os.fsencode(path)!r} is not UTF-8; rename it")
+
+
 def kind_of(path: Path) -> str | None:
     """The kind of a safetensors file of ours; None for any other file."""
     try:
@@ -75,6 +81,7 @@ def _check_version(path: PathLike, version: object) -> None:
 
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    check_name(path)
     metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), "header": json.dumps(header)}
     with replacing(Path(path)) as draft:
         save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, draft, metadata)
@@ -82,6 +89,7 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping
 
 def read(path: PathLike, kind: str, build: Callable[[Any, dict[str, Tensor]], T]) -> T:
     """Check the file's kind and version, then return `build(header, tensors)` with the tensors on the CPU."""
+    check_name(path)
     if not Path(path).is_file():
         raise FileNotFoundError(f"no {kind} file at {path}")
     with damage_named(path), safe_open(path, "pt") as file:

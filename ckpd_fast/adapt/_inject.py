@@ -30,11 +30,10 @@ def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0) -> None:
     check_type("plan", plan, Plan)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout: expected at least 0 and below 1, got {dropout}")
-    layers = look_up("plan", model, plan.selected)
     refuse_injected(model)
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError(f"model: it is already wrapped. {WRAP_LAST}")
-    _refuse_offloaded(layers.values())
+    layers = look_up("plan", model, plan.selected)
     untrained = [_check_fit(layer, plan) for layer in layers.values()]
     with torch.inference_mode(False):
         adapters = [

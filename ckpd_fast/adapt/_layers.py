@@ -86,8 +86,10 @@ def find_obstacles(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, s
         weight = layer.owner._parameters.get(layer.attribute)
         if weight is None:
             obstacles[name] = "its weight is computed (a parametrization, weight norm or pruning), not stored"
+        elif weight.is_meta:
+            obstacles[name] = "its weight is offloaded or on the meta device; load it, and offload afterwards"
         elif not _is_dense(weight) or weight.dtype not in _DTYPES or weight.ndim != 2:
-            obstacles[name] = "its weight is not a dense floating-point matrix (quantized, sharded, lazy or meta)"
+            obstacles[name] = "its weight is not a dense floating-point matrix (quantized, sharded or lazy)"
         else:
             for prefix, attribute, other in tenants[weight.untyped_storage().data_ptr()]:
                 if (prefix, attribute) != (layer.owner_name, layer.attribute) and _overlap(weight, other):

@@ -1,7 +1,6 @@
 """Samples from class folders, loose files and Python data sets."""
 
 import bisect
-import os
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ckpd_fast.data.decoding import Sample
+from ckpd_fast.files import check_name
 
 # These need a Pillow plug-in. They are listed so that such photos are read or refused by name, never passed over.
 _PLUG_INS = {".heic", ".heif", ".hif", ".avif", ".jxl"}
@@ -92,8 +92,7 @@ def class_folders(root: Path) -> list[Sample]:
             if path.suffix.lower() in suffixes:
                 raise ValueError(f"{path} is in no class folder; {root} must hold one folder of images for each class")
         elif not _leads_back(path):
-            if any("\ud800" <= character <= "\udfff" for character in path.name):
-                raise ValueError(f"the name of the class folder {os.fsencode(path)!r} is not UTF-8; rename it")
+            check_name(path.name)
             if normal(path.name) in classes:
                 raise ValueError(
                     f"{root} has two class folders called {normal(path.name)!r}, with accents stored differently"

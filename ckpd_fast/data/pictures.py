@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -141,13 +142,18 @@ def _to_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
 
 
+@lru_cache(16)
 def _profile_transform(profile: bytes | None, colours: str) -> Any:
-    """None for sRGB itself, and for a profile that is damaged or made for other channels."""
-    with suppress(ImageCms.PyCMSError, OSError):
-        embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
-        if embedded and not (embedded.profile.profile_description or "").startswith("sRGB"):
-            return ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), colours, "RGB")
-    return None
+    """None for a profile that acts as sRGB does, is damaged, or was made for other channels."""
+    if not profile:
+        return None
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), colours, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    probe = Image.fromarray(np.indices((6, 6, 6), np.uint8).T.reshape(6, -1, 3) * 51).convert(colours)
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > 1 else None
 
 
 def _deep_colour(file: Any, path: Path) -> Image.Image:

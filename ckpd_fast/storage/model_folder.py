@@ -34,6 +34,7 @@ _JOURNAL = ".saving"
 
 def lock(folder: Path) -> BaseFileLock:
     """The writers' lock. One thread may take it again, and the system frees it if the process dies."""
+    files.check_name(folder)
     folder.mkdir(parents=True, exist_ok=True)
     return _lock(folder.resolve())
 

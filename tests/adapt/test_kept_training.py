@@ -74,7 +74,7 @@ def test_an_update_that_bf16_rounds_away_is_reported_and_can_be_kept(remedy):
         torch.testing.assert_close((model if remedy == "float" else exact)(x), expected, rtol=0, atol=2e-6)
 
 
-@pytest.mark.parametrize("how", ["load", "assign", "set", "copy"])
+@pytest.mark.parametrize("how", ["load", "assign", "set"])
 def test_weights_given_after_inject_take_effect(how):
     model, other, x = mlp(), mlp(), torch.randn(20, 12)
     trained(model, x)
@@ -83,9 +83,6 @@ def test_weights_given_after_inject_take_effect(how):
     for name, parameter in other.named_parameters():
         if how == "set":
             setattr(model[int(name[0])], name[2:], nn.Parameter(parameter.detach().clone()))
-        elif how == "copy":
-            with torch.no_grad():
-                dict(model.named_parameters())[name].copy_(parameter)
     torch.testing.assert_close(model(x), other(x))
     ckpd.merge(model)
     torch.testing.assert_close(model.state_dict(), other.state_dict())

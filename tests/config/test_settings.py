@@ -94,7 +94,7 @@ CASES = {
     "adapt.top_k": 2,
     "adapt.select": "uniform",
     "adapt.layers": ["blocks.1.*"],
-    "adapt.adaptive_rank": True,
+    "adapt.adaptive_rank": (True, {"adapt.top_k": None}),
     "adapt.dropout": 0.5,
     "adapt.scaling": "max",
     "adapt.damping": 1,

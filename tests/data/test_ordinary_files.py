@@ -130,14 +130,15 @@ def test_names_that_are_not_utf8_and_a_cp1252_pipe(recipes, tmp_path, monkeypatc
     from tests.training.test_processes import command
 
     odd, data = os.fsdecode(b"caf\xe9"), write_classes(tmp_path / "data", ["a", "猫"], 2)
-    train = ["train", data, "--preset", recipes["prototype"], "--set=base.steps=1", "--out", tmp_path / odd]
+    train = ["train", data, "--preset", recipes["prototype"], "--set=base.steps=1", "--out"]
     (data / "a").rename(data / odd)
-    assert "caf\\xe9" in command(*train)
+    assert "caf\\xe9" in command(*train, tmp_path / "model")
     (data / odd).rename(data / "a")
     (data / "a/0.png").rename(data / "a" / f"{odd}.png")
-    assert command(*train) == 0
+    assert "caf\\xe9" in command(*train, tmp_path / odd)
+    assert command(*train, tmp_path / "model") == 0
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "cp1252", write_through=True))
-    assert command("predict", tmp_path / odd, data) == 0
+    assert command("predict", tmp_path / "model", data) == 0
     assert [line.split(",")[1] for line in raw.getvalue().decode().splitlines()[1:]] == ["a", "a", "猫", "猫"]
 
 

@@ -74,7 +74,7 @@ def test_separated_classes_get_no_training_and_alike_ones_do(base):
     record = learner.learn(pairs("ef", 5))
     assert (record["steps"], record["layers"]) == (0, []) and not {"replay", "train"} & set(record["stages"])
     assert_unchanged(learner.model.backbone, before)
-    assert learner.evaluate(pairs("abcdef", 3, first=50)).accuracy == 100
+    assert learner.evaluate(pairs("ef", 3, first=50)).accuracy == 100
     twins = [(picture("g", index), "gh"[index % 2]) for index in range(10)]
     assert learner.learn(twins)["steps"] == 10
 

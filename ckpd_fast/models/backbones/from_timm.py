@@ -34,13 +34,12 @@ class TimmBackbone(Backbone):
             )
         if len({*net.patch_embed.img_size}) > 1 or len({*net.patch_embed.grid_size}) > 1 or len(data["mean"]) != 3:
             raise ValueError("it does not take square RGB images in square patches")
+        # A model that a user registered reports the architecture that it was built from, which has other sizes.
+        model = source.partition(".")[0] if timm.is_model(source) else net.pretrained_cfg["architecture"]
         spec = BackboneSpec(
             name=name,
             pretrained=pretrained,
-            architecture={
-                "model": net.pretrained_cfg["architecture"],
-                "arguments": _stored_arguments(source) | arguments,
-            },
+            architecture={"model": model, "arguments": _stored_arguments(source) | arguments},
             image_size=net.patch_embed.img_size[0],
             mean=list(data["mean"]),
             std=list(data["std"]),
