@@ -11,24 +11,27 @@ from unittest.mock import patch
 import torch
 
 _REFERENCES = {
-    "mamba_ssm": ("mamba_ssm.ops.selective_scan_interface", "selective_scan_ref"),
-    "causal_conv1d": ("causal_conv1d.causal_conv1d_interface", "causal_conv1d_ref"),
+    "selective_scan_ref": "mamba_ssm.ops.selective_scan_interface",
+    "mamba_inner_ref": "mamba_ssm.ops.selective_scan_interface",
+    "selective_state_update_ref": "mamba_ssm.ops.triton.selective_state_update",
+    "causal_conv1d_ref": "causal_conv1d.causal_conv1d_interface",
+    "causal_conv1d_update_ref": "causal_conv1d.causal_conv1d_interface",
 }
 
 
-def reference_of(package):
-    """The plain-PyTorch function of mamba-ssm or causal-conv1d, even without their kernels. None if not installed."""
+def reference_of(package, function=None):
+    """A plain-PyTorch function of mamba-ssm or causal-conv1d, even without their kernels. None if not installed."""
     # The Makefile keeps its kernel-less copies off sys.path, where other libraries would take them for the real thing.
     if (found := PathFinder.find_spec(package, [*sys.path, str(Path(sys.prefix, "references"))])) is None:
         return None
-    module, function = _REFERENCES[package]
+    function = function or next(name for name, module in _REFERENCES.items() if module.startswith(package))
     # A bare stand-in for the package skips its __init__, which imports whole language models.
     stand_ins = {name: types.ModuleType(name) for name in (package, "selective_scan_cuda", "causal_conv1d_cuda")}
     stand_ins[package].__path__ = [str(Path(found.origin).parent)]
     missing = {name: stand_in for name, stand_in in stand_ins.items() if name not in sys.modules}
     sys.modules.update(missing)
     try:
-        return getattr(importlib.import_module(module), function)
+        return getattr(importlib.import_module(_REFERENCES[function]), function)
     finally:
         for name in missing:
             del sys.modules[name]
@@ -46,14 +49,14 @@ def loop_scan(u, delta, A, B, C, D, delta_bias):
 
 
 class Corda:
-    """PEFT's CorDA in its knowledge-preserving mode, on a copy of a model."""
+    """PEFT's CorDA in either mode, on a copy of a model."""
 
-    def __init__(self, model, layers, rank):
+    def __init__(self, model, layers, rank, mode="kpm"):
         from peft import LoraConfig
         from peft.tuners.lora.config import CordaConfig
 
         self.model, self.layers = copy.deepcopy(model), layers
-        corda = CordaConfig(corda_method="kpm")
+        corda = CordaConfig(corda_method=mode)
         self.config = LoraConfig(r=rank, init_lora_weights="corda", target_modules=layers, corda_config=corda)
 
     def preprocess(self, images, around_decomposition=lambda decompose: decompose):

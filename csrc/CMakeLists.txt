@@ -23,7 +23,7 @@ add_library(ckpd_cpu MODULE cpu/library.cpp)
 install(TARGETS ckpd_cpu DESTINATION ckpd_fast/lib)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp cpu/conv.cpp cpu/product.cpp)
+  add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp cpu/conv.cpp cpu/steps.cpp cpu/product.cpp)
   target_compile_definitions(${name} PRIVATE CKPD_ISA=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   target_link_libraries(ckpd_cpu PRIVATE ${name})
@@ -62,7 +62,7 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
   return()
 endif()
 
-add_library(ckpd_cuda MODULE cuda/scan.cu cuda/conv.cu)
+add_library(ckpd_cuda MODULE cuda/scan.cu cuda/conv.cu cuda/steps.cu)
 set_target_properties(ckpd_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 target_compile_options(ckpd_cuda PRIVATE -ftz=true)
 # Our copy of the CUDA runtime stays private, whichever version torch has loaded.

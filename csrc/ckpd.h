@@ -1,4 +1,4 @@
-/* The C interface of libckpd_cpu and libckpd_cuda. ckpd_fast/ops/_abi.py mirrors these structs.
+/* The C interface of libckpd_cpu and libckpd_cuda. ckpd_fast/ops/bridges/abi.py mirrors these structs.
  *
  * The libraries allocate nothing and trust their arguments: the caller checks shapes and owns every buffer.
  * A function that returns a string returns NULL on success and a static message on failure.
@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 #define CKPD_API __attribute__((visibility("default")))
-#define CKPD_ABI_VERSION 1
+#define CKPD_ABI_VERSION 2
 
 enum { CKPD_FLOAT32, CKPD_FLOAT16, CKPD_BFLOAT16 };
 enum { CKPD_PORTABLE, CKPD_AVX2, CKPD_AVX512 };
@@ -18,6 +18,12 @@ typedef struct {
     void* data;
     int64_t batch, token, group, channel;
 } ckpd_view;
+
+/* For calls whose tensors each have a dtype of their own. The CPU takes float32 only. */
+typedef struct {
+    ckpd_view view;
+    int64_t dtype;
+} ckpd_typed_view;
 
 /* Where a call runs. */
 typedef struct {
@@ -54,6 +60,8 @@ typedef struct {
     const float *B, *C;    /* (batch, length, groups, N) */
     const float *D, *bias; /* (groups, channels) */
     float* state;          /* (batch, groups, N, channels) or NULL: the last state; backward, its gradient */
+    const float* first;    /* as `state`, or NULL for zeros: the state before the first step */
+    float* dfirst;         /* its gradient, or NULL */
     float* dA;             /* (P, groups, N, channels) */
     float *dB, *dC;        /* (Q, batch, length, groups, N) */
     float *dD, *dbias;     /* (P, groups, channels) */
@@ -74,7 +82,23 @@ typedef struct {
     ckpd_view x, out, dout, dx; /* with one group */
     const float* taps;          /* (5, channels): the weights, oldest first, then the bias */
     float* dtaps;               /* (parts, 5, channels) */
+    const int32_t* sequences;   /* (batch, length) or NULL: a token sees its own sequence alone; below 0, padding */
 } ckpd_conv;
+
+/* One decoding step of the scan, in place:  state = exp(step A) state + step x B,  out = (C . state + D x) silu(z).
+ * The views' token axis counts the states, and their group axis the heads; for B and C, the groups of heads. */
+typedef struct {
+    ckpd_place place;
+    int64_t batch, heads, channels, states, heads_per_group, softplus;
+    ckpd_typed_view state, x, delta, A, B, C, D, z, bias, out;
+} ckpd_scan_step;
+
+/* The convolution of a few tokens after those that `state` keeps, which then moves on in place. */
+typedef struct {
+    ckpd_place place;
+    int64_t batch, channels, length, kept, width, silu;
+    ckpd_typed_view state, x, weight, bias, out; /* the weight's token axis counts its taps */
+} ckpd_conv_step;
 
 typedef struct {
     void* data;
@@ -107,6 +131,8 @@ CKPD_API const char* ckpd_scan_plan(ckpd_scan* scan);
 CKPD_API const char* ckpd_scan_run(const ckpd_scan* scan);
 CKPD_API const char* ckpd_conv_plan(ckpd_conv* conv);
 CKPD_API const char* ckpd_conv_run(const ckpd_conv* conv);
+CKPD_API const char* ckpd_scan_step_run(const ckpd_scan_step* step);
+CKPD_API const char* ckpd_conv_step_run(const ckpd_conv_step* step);
 CKPD_API const char* ckpd_product_plan(ckpd_product* product);
 CKPD_API const char* ckpd_product_run(const ckpd_product* product);
 

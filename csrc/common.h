@@ -57,4 +57,11 @@ CKPD_INLINE int64_t channel_row(const ckpd_scan& s, int64_t slice, int64_t group
     return ((slice * s.groups + group) * s.padded_states + state) * s.channels;
 }
 
+// With packed sequences: whether the convolution at `token` counts the input `back` steps earlier.
+CKPD_INLINE bool sees(const ckpd_conv& c, int64_t batch, int64_t token, int back) {
+    if (token < back || token >= c.length) return false;
+    const int32_t* own = c.sequences + batch * c.length + token;
+    return *own >= 0 && own[-back] == *own;
+}
+
 }  // namespace

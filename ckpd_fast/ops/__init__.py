@@ -2,9 +2,10 @@
 
 from ckpd_fast.ops.adapter import adapter_linear
 from ckpd_fast.ops.backends import last_choices, reference_only
-from ckpd_fast.ops.conv import causal_conv1d
+from ckpd_fast.ops.conv import causal_conv1d, causal_conv1d_update
 from ckpd_fast.ops.covariance import accumulate_covariance
-from ckpd_fast.ops.scan import selective_scan, selective_scan_2d
+from ckpd_fast.ops.mamba_inner import mamba_inner_fn
+from ckpd_fast.ops.scan import selective_scan, selective_scan_2d, selective_state_update
 from ckpd_fast.ops.svd import batched_svd
 
 __all__ = [
@@ -12,8 +13,11 @@ __all__ = [
     "adapter_linear",
     "batched_svd",
     "causal_conv1d",
+    "causal_conv1d_update",
     "last_choices",
+    "mamba_inner_fn",
     "reference_only",
     "selective_scan",
     "selective_scan_2d",
+    "selective_state_update",
 ]

@@ -102,7 +102,8 @@ def last_choices() -> dict[str, Choice]:
 @contextmanager
 def recording() -> Iterator[dict[str, Choice]]:
     """As `last_choices`, for only the calls that this thread makes inside the block."""
-    _thread.recordings.append(log := {})
+    log: dict[str, Choice] = {}
+    _thread.recordings.append(log)
     try:
         yield log
     finally:

@@ -32,6 +32,21 @@ def check_shape(name: str, tensor: Tensor | None, **axes: int | None) -> None:
         raise ValueError(f"{name}: expected shape ({wanted}), got {tuple(tensor.shape)}")
 
 
+def check_integers(name: str, tensor: Tensor | None, device: torch.device, **axes: int) -> None:
+    if tensor is None:
+        return
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name}: expected an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    if tensor.device != device:
+        raise ValueError(f"{name}: is on {tensor.device}, but x is on {device}")
+    check_shape(name, tensor, **axes)
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{name}: is updated in place, so it cannot be an expanded view; clone it")
+
+
 def check_rows(name: str, tensor: Tensor) -> None:
     if tensor.ndim == 0 or tensor.shape[-1] == 0:
         raise ValueError(f"{name}: expected shape (..., channels) with at least one channel, got {tuple(tensor.shape)}")

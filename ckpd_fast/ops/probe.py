@@ -28,6 +28,13 @@ def largest_error(op: Callable[..., Tensor], inputs: Sequence[Tensor], device: t
     return max(map(relative_error, found, exact))
 
 
+def step_error(op: Callable[..., Tensor], inputs: Sequence[Tensor], device: torch.device, backend: str) -> float:
+    """As `largest_error`, for the output of an op that updates its first input, and for that input."""
+    exact, found = [tensor.double() for tensor in inputs], [tensor.to(device, copy=True) for tensor in inputs]
+    expected = op(*exact, backend=REFERENCE)
+    return max(relative_error(op(*found, backend=backend), expected), relative_error(found[0], exact[0]))
+
+
 def _results(op: Callable[..., Tensor], inputs: list[Tensor], backend: str) -> list[Tensor]:
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]

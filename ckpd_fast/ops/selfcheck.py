@@ -10,9 +10,11 @@ import torch
 from ckpd_fast.ops import backends
 from ckpd_fast.ops.adapter import op as adapter
 from ckpd_fast.ops.conv import op as conv
+from ckpd_fast.ops.conv import step as conv_step
 from ckpd_fast.ops.covariance import op as covariance
 from ckpd_fast.ops.scan import grid, sequence
 from ckpd_fast.ops.scan import op as scan
+from ckpd_fast.ops.scan import step as scan_step
 from ckpd_fast.ops.svd import op as svd
 
 TOLERANCE = 1e-4
@@ -27,6 +29,8 @@ _PROBED: list[tuple[backends.Op, Probe]] = [
     (scan.SCAN, sequence.probe),
     (scan.GRID_SCAN, grid.probe),
     (conv.CONV, conv.probe),
+    (scan_step.SCAN_STEP, scan_step.probe),
+    (conv_step.CONV_STEP, conv_step.probe),
 ]
 OPS = {op.name: (op, probe) for op, probe in _PROBED}
 

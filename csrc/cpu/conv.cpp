@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kWidth = CKPD_CONV_WIDTH, kLag = kWidth - 1;
 
+template <bool kPacked>
 struct ConvTile : Tile {
     const ckpd_conv& conv;
     Row taps[kWidth + 1];
@@ -20,6 +21,9 @@ struct ConvTile : Tile {
         seek(chunk, [](int at) { return at; });
     }
 
+    // `value`, if step t of this chunk counts the input `back` steps earlier; otherwise zero.
+    Vec seen(int t, int back, Vec value) const { return !kPacked || sees(conv, batch, tokens[0] + t, back) ? value : Vec{}; }
+
     // Shows `visit` each step of one vector, with its inputs, oldest first, and its sum before the activation.
     template <typename Visit>
     void slide(int v, const Chunk& previous, const Chunk& x, Visit visit) const {
@@ -29,17 +33,16 @@ struct ConvTile : Tile {
             Vec sum = taps[kWidth][v];
             for (int k = 0; k < kWidth; ++k) {
                 window[k] = k < kLag ? window[k + 1] : x[v][t];
-                sum += taps[k][v] * window[k];
+                sum += seen(t, kLag - k, taps[k][v] * window[k]);
             }
-            visit(t, window, sum);
+            visit(t, window, seen(t, 0, sum));
         }
     }
 };
 
-}  // namespace
-
-void CKPD_ISA::conv_forward(const ckpd_conv& c, int64_t task) {
-    ConvTile tile(c, task);
+template <bool kPacked>
+void forward(const ckpd_conv& c, int64_t task) {
+    ConvTile<kPacked> tile(c, task);
     Chunk x[2], out;  // x alternates between this chunk and the one before
     memset(x[1], 0, sizeof(Chunk));
     for (int64_t chunk = 0; chunk * kChunkSteps < c.length; ++chunk) {
@@ -53,8 +56,9 @@ void CKPD_ISA::conv_forward(const ckpd_conv& c, int64_t task) {
 }
 
 // Chunks go last to first, since an input's gradient comes from the steps after it.
-void CKPD_ISA::conv_backward(const ckpd_conv& c, int64_t task) {
-    ConvTile tile(c, task);
+template <bool kPacked>
+void backward(const ckpd_conv& c, int64_t task) {
+    ConvTile<kPacked> tile(c, task);
     Chunk x[2], gradient;
     Row dtaps[kWidth + 1]{};
     Vec later[kVectors][kLag]{};  // the gradients of the next sums, nearest first
@@ -75,15 +79,15 @@ void CKPD_ISA::conv_backward(const ckpd_conv& c, int64_t task) {
             Vec sums[kWidth + 1]{}, dsum[kChunkSteps + kLag];
             tile.slide(v, x[~chunk & 1], x[chunk & 1], [&](int t, const Vec* window, Vec sum) {
                 dsum[t] = c.silu ? gradient[v][t] * silu_slope(sum, sigmoid(sum)) : gradient[v][t];
-                for (int k = 0; k < kWidth; ++k) sums[k] += dsum[t] * window[k];
-                sums[kWidth] += dsum[t];
+                for (int k = 0; k < kWidth; ++k) sums[k] += tile.seen(t, kLag - k, dsum[t] * window[k]);
+                sums[kWidth] += tile.seen(t, 0, dsum[t]);
             });
             for (int k = 0; k <= kWidth; ++k) dtaps[k][v] += sums[k];
             for (int k = 0; k < kLag; ++k) dsum[tile.steps + k] = later[v][k];
             for (int k = 0; k < kLag; ++k) later[v][k] = dsum[k];
             for (int t = 0; t < tile.steps; ++t) {
                 Vec dx{};
-                for (int k = 0; k < kWidth; ++k) dx += tile.taps[k][v] * dsum[t + kLag - k];
+                for (int k = 0; k < kWidth; ++k) dx += tile.seen(t + k, k, tile.taps[kLag - k][v] * dsum[t + k]);
                 gradient[v][t] = dx;
             }
         }
@@ -91,4 +95,12 @@ void CKPD_ISA::conv_backward(const ckpd_conv& c, int64_t task) {
     }
     for (int k = 0; k <= kWidth; ++k)
         tile.write_row(c.dtaps + (tile.batch * (kWidth + 1) + k) * c.channels, dtaps[k], false);
+}
+
+}  // namespace
+
+void CKPD_ISA::conv_forward(const ckpd_conv& c, int64_t task) { (c.sequences ? forward<true> : forward<false>)(c, task); }
+
+void CKPD_ISA::conv_backward(const ckpd_conv& c, int64_t task) {
+    (c.sequences ? backward<true> : backward<false>)(c, task);
 }

@@ -7,6 +7,7 @@
 constexpr int kChunkSteps = 16;
 constexpr int kTileChannels = 64;
 constexpr int kStateBlock = 4;
+constexpr int kStepChannels = 512;  // for each task of a decoding step
 
 // The product takes its rows in chunks, packed into panels of three vectors. Two panels stay in the L2 cache.
 constexpr int kPanelLines = 512;
@@ -40,6 +41,8 @@ struct ProductLayout {
     void scan_backward(const ckpd_scan& scan, int64_t task, float* workspace);           \
     void conv_forward(const ckpd_conv& conv, int64_t task);                              \
     void conv_backward(const ckpd_conv& conv, int64_t task);                             \
+    void scan_step(const ckpd_scan_step& step, int64_t task);                            \
+    void conv_step(const ckpd_conv_step& step, int64_t task);                            \
     void product_pack(const ckpd_product& product, int64_t first_row, int64_t task);     \
     void product_multiply(const ckpd_product& product, int64_t first_row, int64_t task); \
     }

@@ -83,6 +83,20 @@ const char* ckpd_conv_run(const ckpd_conv* conv) {
     return nullptr;
 }
 
+const char* ckpd_scan_step_run(const ckpd_scan_step* step) {
+    const auto kernel = CKPD_KERNEL(step->place.isa, scan_step);
+    const int64_t tasks = step->batch * step->heads * ceil_div(step->channels, kStepChannels);
+    parallel_for(tasks, tasks > 1 ? step->place.threads : 1, [&](int64_t task, int) { kernel(*step, task); });
+    return nullptr;
+}
+
+const char* ckpd_conv_step_run(const ckpd_conv_step* step) {
+    const auto kernel = CKPD_KERNEL(step->place.isa, conv_step);
+    const int64_t tasks = step->batch * ceil_div(step->channels, kStepChannels);
+    parallel_for(tasks, tasks > 1 ? step->place.threads : 1, [&](int64_t task, int) { kernel(*step, task); });
+    return nullptr;
+}
+
 const char* ckpd_product_plan(ckpd_product* product) {
     ckpd_product& p = *product;
     if (p.dtype != CKPD_FLOAT32 && p.dtype != CKPD_BFLOAT16) return "the CPU product takes float32 or bfloat16";

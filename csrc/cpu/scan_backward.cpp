@@ -16,15 +16,15 @@ public:
 
     void run() {
         tile.read_rates(rates);
-        memset(adjoint, 0, 3 * states * sizeof(Row));  // with dA and the first checkpoint
-        if (s.state)
-            for (int64_t n = 0; n < states; ++n)
-                tile.read_row(s.state + channel_row(s, tile.batch, tile.group, n), adjoint[n]);
+        tile.read_state(s.state, adjoint);
+        tile.read_state(s.first, checkpoints);
+        memset(dA, 0, states * sizeof(Row));
 
         const int64_t chunks = ceil_div(s.length, kChunkSteps);
         for (int64_t chunk = 0; chunk + 1 < chunks; ++chunk) record_checkpoint(chunk);
         for (int64_t chunk = chunks - 1; chunk >= 0; --chunk) reverse_chunk(chunk);
 
+        tile.write_state(s.dfirst, adjoint);
         for (int64_t n = 0; n < states; ++n)
             tile.write_row(s.dA + channel_row(s, batch_part, tile.group, n), dA[n], true);
         const int64_t row = (batch_part * s.groups + tile.group) * s.channels;

@@ -7,7 +7,7 @@ void scan_tile(ScanTile& tile, Row* workspace) {
     const ckpd_scan& s = tile.scan;
     Row *rates = workspace, *state = rates + s.padded_states;
     tile.read_rates(rates);
-    memset(state, 0, s.padded_states * sizeof(Row));
+    tile.read_state(s.first, state);
 
     for (int64_t chunk = 0; chunk * kChunkSteps < s.length; ++chunk) {
         tile.enter_chunk(chunk);
@@ -30,9 +30,7 @@ void scan_tile(ScanTile& tile, Row* workspace) {
         tile.write(s.z.data ? s.y : s.out, y, tile.follows());
     }
 
-    if (s.state)
-        for (int64_t n = 0; n < s.padded_states; ++n)
-            tile.write_row(s.state + channel_row(s, tile.batch, tile.group, n), state[n], false);
+    tile.write_state(s.state, state);
 }
 
 }  // namespace

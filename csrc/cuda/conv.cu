@@ -39,10 +39,15 @@ struct Thread {
             to[i] = float(first + i >= 0 && first + i < c.length ? at(view, first + i) : T{});
     }
 
-    CKPD_DEVICE float sum(const float* window) const {
+    // `value`, if `token` counts the input `back` steps earlier; otherwise zero.
+    CKPD_DEVICE float seen(int token, int back, float value) const {
+        return !c.sequences || sees(c, batch, token, back) ? value : 0.f;
+    }
+
+    CKPD_DEVICE float sum(int token, const float* window) const {
         float total = taps[kWidth];
-        CKPD_UNROLL for (int k = 0; k < kWidth; ++k) total = fmaf(taps[k], window[k], total);
-        return total;
+        CKPD_UNROLL for (int k = 0; k < kWidth; ++k) total = fmaf(taps[k], seen(token, kLag - k, window[k]), total);
+        return seen(token, 0, total);
     }
 };
 
@@ -52,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) conv_forward(const __grid_constant__
     for (int t = thread.begin; t < thread.end; t += thread.token_threads) {
         float x[kWidth];
         thread.read(c.x, t - kLag, x);
-        const float sum = thread.sum(x);
+        const float sum = thread.sum(t, x);
         thread.at(c.out, t) = T(c.silu ? sum * sigmoid(sum) : sum);
     }
 }
@@ -68,9 +73,10 @@ __global__ void __launch_bounds__(kThreads) conv_backward(const __grid_constant_
         thread.read(c.x, t - kLag, x);
         thread.read(c.dout, t, dsum);
         CKPD_UNROLL for (int k = 0; k < kWidth; ++k) {
-            if (c.silu) dsum[k] *= silu_slope(thread.sum(x + k), sigmoid(thread.sum(x + k)));
+            const float sum = thread.sum(t + k, x + k);
+            dsum[k] = thread.seen(t + k, k, c.silu ? dsum[k] * silu_slope(sum, sigmoid(sum)) : dsum[k]);
             dx = fmaf(thread.taps[kLag - k], dsum[k], dx);
-            dtaps[k] = fmaf(dsum[0], x[k], dtaps[k]);
+            dtaps[k] = fmaf(dsum[0], thread.seen(t, kLag - k, x[k]), dtaps[k]);
         }
         dtaps[kWidth] += dsum[0];
         thread.at(c.dx, t) = T(dx);

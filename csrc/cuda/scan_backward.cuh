@@ -44,8 +44,7 @@ public:
         record_checkpoints(last);
 
         worker.fill(dA, 0.f);
-        worker.fill(g, 0.f);
-        if (s.state) worker.each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { g[c][n] = s.state[at]; });
+        worker.read_state(s, tile, s.state, g);
         fetch_gradient();
         CKPD_ROLLED for (int chunk = last; chunk >= 0; --chunk) {
             stage();
@@ -60,6 +59,7 @@ public:
             finish_channels(shared.tokens[0][threadIdx.x]);
             finish_states(shared.tokens[1][threadIdx.x]);
         }
+        worker.write_state(s, tile, s.dfirst, g);
         finish_parameters();
     }
 
@@ -80,7 +80,7 @@ private:
 
     // Leaves the last chunk fetched, and its first state in `start`.
     CKPD_DEVICE void record_checkpoints(int last) {
-        worker.fill(start, 0.f);
+        worker.read_state(s, tile, s.first, start);
         porter.fetch(0, fetched);
         CKPD_ROLLED for (int chunk = 0; chunk < last; ++chunk) {
             worker.each([&](int c, int n) { checkpoint(chunk, c, n) = start[c][n]; });

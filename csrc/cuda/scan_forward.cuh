@@ -17,7 +17,7 @@ CKPD_DEVICE void forward_tile(const ckpd_scan& s, const Tile<S>& tile, ForwardSh
     const Porter<S, T> porter(s, tile);
     typename Porter<S, T>::Fetched fetched;
     Patch<S> h;
-    worker.fill(h, 0.f);
+    worker.read_state(s, tile, s.first, h);
 
     porter.fetch(0, fetched);
     const int chunks = ceil_div(s.length, S::kSteps);
@@ -51,7 +51,7 @@ CKPD_DEVICE void forward_tile(const ckpd_scan& s, const Tile<S>& tile, ForwardSh
         porter.write(s.out, token, y);
     }
 
-    if (s.state) worker.each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { s.state[at] = h[c][n]; });
+    worker.write_state(s, tile, s.state, h);
 }
 
 template <typename S, typename T>

@@ -97,6 +97,16 @@ struct Worker {
         each([&](int c, int n) { patch[c][n] = value; });
     }
 
+    // From a (batch, groups, states, channels) buffer; zeros if there is none.
+    CKPD_DEVICE void read_state(const ckpd_scan& s, const Tile<S>& tile, const float* from, Patch<S>& to) const {
+        fill(to, 0.f);
+        if (from) each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { to[c][n] = from[at]; });
+    }
+
+    CKPD_DEVICE void write_state(const ckpd_scan& s, const Tile<S>& tile, float* to, const Patch<S>& from) const {
+        if (to) each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { to[at] = from[c][n]; });
+    }
+
     // One step's operands for this patch.
     struct Step {
         Pairs channels[S::kPatchChannels / 2], states[S::kPatchStates / 2];

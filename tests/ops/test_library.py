@@ -19,7 +19,12 @@ def op_arguments(device):
 
     tokens, weights = (2, 5, 2, 3), (2, 5, 2, 1, 4)
     scan = tokens, tokens, (2, 3, 4), weights, weights, (2, 3), (2, 3), tokens
+    seq_idx, step = torch.arange(14, device=device).view(2, 7) // 3, ((2, 3), (2, 3), (3, 4), (2, 4), (2, 4))
     return {
+        "selective_scan from a state": (*leaves(*scan), True, 0, True, "auto", *leaves((2, 2, 3, 4))),
+        "causal_conv1d packed": (*leaves((2, 3, 7), (5, 3)), True, "auto", seq_idx),
+        "selective_state_update": (*plain((2, 3, 4), *step, (3,)), None, None, True, "auto"),
+        "causal_conv1d_update": (*plain((2, 3, 4), (2, 3, 2), (3, 4)), None, True, "auto"),
         "accumulate_covariance": (*plain((5, 5), (3, 4, 5), (3,)), "auto"),
         "accumulate_cross": (*plain((2, 5), (), (3, 4, 2), (3, 4, 5)), None, "auto"),
         "adapter_linear": (*leaves((2, 3, 5), (4, 5), (4, 2), (2, 5), (4,)), "auto"),
@@ -33,7 +38,7 @@ def op_arguments(device):
 
 @pytest.mark.parametrize("name", op_arguments("cpu"))
 def test_opcheck(device, name):
-    report = torch.library.opcheck(getattr(torch.ops.ckpd_fast, name).default, op_arguments(device)[name])
+    report = torch.library.opcheck(getattr(torch.ops.ckpd_fast, name.split()[0]).default, op_arguments(device)[name])
     assert set(report.values()) == {"SUCCESS"}
 
 

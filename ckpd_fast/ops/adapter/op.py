@@ -22,7 +22,7 @@ def _triton(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | N
     return (adapter.linear if len(rows) else reference.forward)(rows, frozen, b, a, bias)
 
 
-ADAPTER = Op(
+ADAPTER: Op[Any] = Op(
     "adapter_linear",
     {
         to_triton.TRITON: to_triton.backend(_triton),

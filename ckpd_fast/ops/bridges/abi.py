@@ -4,7 +4,7 @@ from ctypes import Structure, c_int64, c_void_p
 
 import torch
 
-VERSION = 1
+VERSION = 2
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
@@ -17,6 +17,10 @@ class View(Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(c_int64, "batch token group channel")
 
 
+class TypedView(Structure):
+    _fields_ = View._fields_ + _fields(c_int64, "dtype")
+
+
 class Place(Structure):
     _fields_ = _fields(c_int64, "threads isa device") + _fields(c_void_p, "stream")
 
@@ -27,7 +31,7 @@ class Scan(Structure):
         + _fields(c_int64, "batch length groups channels states height dtype softplus backward deterministic")
         + _fields(c_int64, "padded_states batch_parts channel_parts workspace_floats accumulate")
         + _fields(View, "u delta z y out dout du ddelta dz")
-        + _fields(c_void_p, "A B C D bias state dA dB dC dD dbias workspace")
+        + _fields(c_void_p, "A B C D bias state first dfirst dA dB dC dD dbias workspace")
     )
 
 
@@ -36,7 +40,23 @@ class Conv(Structure):
         _fields(Place, "place")
         + _fields(c_int64, "batch length channels dtype silu backward parts")
         + _fields(View, "x out dout dx")
-        + _fields(c_void_p, "taps dtaps")
+        + _fields(c_void_p, "taps dtaps sequences")
+    )
+
+
+class ScanStep(Structure):
+    _fields_ = (
+        _fields(Place, "place")
+        + _fields(c_int64, "batch heads channels states heads_per_group softplus")
+        + _fields(TypedView, "state x delta A B C D z bias out")
+    )
+
+
+class ConvStep(Structure):
+    _fields_ = (
+        _fields(Place, "place")
+        + _fields(c_int64, "batch channels length kept width silu")
+        + _fields(TypedView, "state x weight bias out")
     )
 
 

@@ -20,6 +20,7 @@ class ScanInputs(NamedTuple):
     z: Tensor | None  # as u; never on a grid
     softplus: bool
     height: int  # of the grid; 0 for a sequence
+    first: Tensor | None = None  # (batch, groups, channels, states): the state before the first step
 
     def tensors(self) -> list[Tensor]:
         """The tensors that are present, in the order in which a backward pass returns their gradients."""

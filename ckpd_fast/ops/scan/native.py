@@ -43,6 +43,8 @@ class _Pass:
             "bias": self.pack(x.bias),
             "workspace": x.u.new_empty(self.call.workspace_floats, dtype=torch.float32),
         }
+        if x.first is not None:
+            self.dense["first"] = self.pack(x.first.mT, state_axis=2)
 
     def pack(self, tensor: Tensor, state_axis: int | None = None) -> Tensor:
         """A dense float32 tensor, its states padded with zeros to the planned count."""
@@ -95,7 +97,8 @@ def backward(x: ScanInputs, y: Tensor, dout: Tensor, dstate: Tensor | None) -> l
     by_batch, by_channel = scan.call.batch_parts, scan.call.channel_parts
     counts = {"A": by_batch, "B": by_channel, "C": by_channel, "D": by_batch, "bias": by_batch}
     partial = [scan.zeros(f"d{name}", count, name) for name, count in counts.items()]
+    dfirst = [] if x.first is None else [scan.zeros("dfirst", len(x.u), "A")[:, :, : scan.call.states].mT]
     scan.run()
     dA, dB, dC, dD, dbias = (parts[0] if len(parts) == 1 else parts.sum(0) for parts in partial)
     states = scan.call.states
-    return [du, ddelta, dA[:, :states].mT, dB[..., :states], dC[..., :states], dD, dbias, *dz]
+    return [du, ddelta, dA[:, :states].mT, dB[..., :states], dC[..., :states], dD, dbias, *dz, *dfirst]

@@ -20,6 +20,12 @@ _INPUTS = (
     "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor D, Tensor bias, Tensor? z, "
     "bool softplus, SymInt height"
 )
+_LEADING = ScanInputs._fields.index("first")
+
+
+def _parse(args: tuple[Any, ...], own: int) -> tuple[ScanInputs, tuple[Any, ...]]:
+    """The inputs, and the op's `own` further arguments. The optional first state comes last in both schemas."""
+    return ScanInputs(*args[:_LEADING], *args[_LEADING + own :]), args[_LEADING : _LEADING + own]
 
 
 def scan(x: ScanInputs, backend: str, *, keep_state: bool = False) -> tuple[Tensor, Tensor]:
@@ -27,7 +33,7 @@ def scan(x: ScanInputs, backend: str, *, keep_state: bool = False) -> tuple[Tens
     if needs_plain_pytorch(backend):
         out, _, state = reference.forward(x, keep_state)
         return out.to(x.u.dtype), state
-    out, _, state = scan_forward(*x, keep_state, backend)
+    out, _, state = scan_forward(*x[:_LEADING], keep_state, backend, x.first)
     return out, state
 
 
@@ -36,8 +42,7 @@ def _code(x: ScanInputs, backend: str) -> Any:
 
 
 def _empty_outputs(*args: Any, device: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    *fields, keep_state, _ = args
-    x = ScanInputs(*fields)
+    x, (keep_state, _) = _parse(args, 2)
     wide = any(tensor.dtype == torch.float64 for tensor in x.tensors())
     return (
         torch.empty_like(x.u, device=device),
@@ -52,7 +57,9 @@ def _empty_gradients(*args: Any, device: str | None = None) -> list[Tensor]:
     u, delta, *parameters, z = args[:8]
     dense = (tensor.new_empty(tensor.shape, device=device) for tensor in parameters)
     dz = [] if z is None else [torch.empty_like(z, device=device)]
-    return [torch.empty_like(u, device=device), torch.empty_like(delta, device=device), *dense, *dz]
+    first = _parse(args, 4)[0].first
+    dfirst = [] if first is None else [first.new_empty(first.shape, device=device)]
+    return [torch.empty_like(u, device=device), torch.empty_like(delta, device=device), *dense, *dz, *dfirst]
 
 
 def _conform(result: Tensor | None, layout: Tensor, device: torch.device) -> Tensor:
@@ -71,12 +78,11 @@ def _conform(result: Tensor | None, layout: Tensor, device: torch.device) -> Ten
 @torch.library.custom_op(
     "ckpd_fast::selective_scan",
     mutates_args=(),
-    schema=f"({_INPUTS}, bool keep_state, str backend) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_INPUTS}, bool keep_state, str backend, Tensor? first=None) -> (Tensor, Tensor, Tensor)",
 )
 def scan_forward(*args: Any) -> tuple[Tensor, ...]:
     """Returns the output, the output before the gate (empty without z), and the last state."""
-    *fields, keep_state, backend = args
-    x = ScanInputs(*fields)
+    x, (keep_state, backend) = _parse(args, 2)
     code = _code(x, backend)
     results = code.forward(x, keep_state) if x.u.numel() else (None, None, None)
     layouts = _empty_outputs(*args, device="meta")
@@ -86,12 +92,11 @@ def scan_forward(*args: Any) -> tuple[Tensor, ...]:
 @torch.library.custom_op(
     "ckpd_fast::selective_scan_backward",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor y, Tensor dout, Tensor? dstate, str backend) -> Tensor[]",
+    schema=f"({_INPUTS}, Tensor y, Tensor dout, Tensor? dstate, str backend, Tensor? first=None) -> Tensor[]",
 )
 def scan_backward(*args: Any) -> list[Tensor]:
     """Returns the gradients of the input tensors that are present."""
-    *fields, y, dout, dstate, backend = args
-    x = ScanInputs(*fields)
+    x, (y, dout, dstate, backend) = _parse(args, 4)
     layouts = _empty_gradients(*args, device="meta")
     if not x.u.numel():
         return [_conform(None, layout, x.u.device) for layout in layouts]
@@ -100,19 +105,20 @@ def scan_backward(*args: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, ctx.softplus, ctx.height, ctx.keep_state, backend = inputs
+    *tensors, ctx.softplus, ctx.height, ctx.keep_state, backend, first = inputs
     ctx.backend = for_backward(backend)
-    ctx.save_for_backward(*tensors, output[1])
+    ctx.save_for_backward(*tensors, first, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, _: Tensor | None, dstate: Tensor | None) -> tuple[Tensor | None, ...]:
-    *tensors, y = ctx.saved_tensors
+    *tensors, first, y = ctx.saved_tensors
     dout = torch.zeros_like(tensors[0]) if dout is None else dout
     dstate = dstate if ctx.keep_state else None
-    gradients = scan_backward(*tensors, ctx.softplus, ctx.height, y, dout, dstate, ctx.backend)
-    return (*gradients, *[None] * (len(ScanInputs._fields) + 2 - len(gradients)))
+    gradients = scan_backward(*tensors, ctx.softplus, ctx.height, y, dout, dstate, ctx.backend, first)
+    dfirst = [] if first is None else [gradients.pop()]
+    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients) - len(dfirst)), *dfirst)
 
 
 scan_forward.register_fake(_empty_outputs)

@@ -22,7 +22,7 @@ class _Recurrence:
         self.u, self.B, self.C = self.by_step(x.u[..., None]), self.by_step(x.B), self.by_step(x.C)
         self.drive = self.step * self.u
         self.A = x.A.to(self.dtype)
-        self.start = self.A.new_zeros(x.state_shape())
+        self.start = self.A.new_zeros(x.state_shape()) if x.first is None else x.first.to(self.dtype)
 
     def by_step(self, tensor: Tensor) -> Tensor:
         """(batch, token, group, ...), or what broadcasts to it, as (step, batch, group, ...)."""
@@ -77,7 +77,7 @@ def backward(x: ScanInputs, y: Tensor, dout: Tensor, dstate: Tensor | None) -> l
     for first in range(0, length - span, span):
         checkpoints.append(reduce(scan.advance, range(first, first + span), checkpoints[-1]))
 
-    g = scan.start if dstate is None else dstate.to(scan.dtype)
+    g = torch.zeros_like(scan.start) if dstate is None else dstate.to(scan.dtype)
     dA, dstep, ddrive = torch.zeros_like(scan.A), torch.empty_like(scan.step), torch.empty_like(scan.step)
     dB, dC = (scan.A.new_zeros(tensor.transpose(0, 1).shape) for tensor in (x.B, x.C))
     for first in reversed(range(0, length, span)):
@@ -99,4 +99,5 @@ def backward(x: ScanInputs, y: Tensor, dout: Tensor, dstate: Tensor | None) -> l
     ddelta = scan.by_token(dstep * torch.sigmoid(scan.logit) if x.softplus else dstep)[..., 0]
     du = scan.by_token(ddrive * scan.step + dy * x.D[..., None])[..., 0].sum_to_size(x.u.shape)
     dD = (dy * scan.u).sum((0, 1, 4))
-    return [du, ddelta, dA, scan.by_token(dB), scan.by_token(dC), dD, ddelta.sum((0, 1)), *dz]
+    dfirst = [] if x.first is None else [g]
+    return [du, ddelta, dA, scan.by_token(dB), scan.by_token(dC), dD, ddelta.sum((0, 1)), *dz, *dfirst]

@@ -26,6 +26,7 @@ def selective_scan(
     delta_softplus: bool = False,
     return_last_state: bool = False,
     *,
+    initial_state: Tensor | None = None,
     backend: str = "auto",
 ) -> Any:
     """Mamba's selective scan, differentiable in every tensor.
@@ -38,13 +39,16 @@ def selective_scan(
         B, C: each (batch, states, length), grouped (batch, groups, states, length), or fixed (channels, states).
         D, delta_bias: (channels,).
         delta_softplus: whether softplus is applied.
+        initial_state: h before the first token, (batch, channels, states). Given one chunk's last state, the next
+            chunk goes on as if they were one sequence, gradients included.
         backend: "auto", "native", "mamba" or "reference".
 
     Returns:
         y, with the shape and dtype of u; with `return_last_state`, the pair of y and h (batch, channels, states).
         Dtypes may be mixed. The state is float32, or float64 if any input is.
     """
-    check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C}, {"D": D, "z": z, "delta_bias": delta_bias})
+    optional = {"D": D, "z": z, "delta_bias": delta_bias, "initial_state": initial_state}
+    check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)
     check_shape("u", u, batch=None, channels=None, length=None)
     batch, channels, length = u.shape
     check_shape("delta", delta, batch=batch, channels=channels, length=length)
@@ -54,7 +58,10 @@ def selective_scan(
     check_shape("delta_bias", delta_bias, channels=channels)
     states = check_states(A)
     groups = math.lcm(_count_groups("B", B, u, states), _count_groups("C", C, u, states))
+    check_shape("initial_state", initial_state, batch=batch, channels=channels, states=states)
     if backend == to_mamba.MAMBA:
+        if initial_state is not None:
+            raise ValueError("initial_state: mamba-ssm's kernel does not take one")
         return SCAN.pick(backend, u)(u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_last_state)
 
     split = (groups, channels // groups)
@@ -69,8 +76,11 @@ def selective_scan(
         z=None if z is None else z.mT.unflatten(2, split),
         softplus=bool(delta_softplus),
         height=0,
+        first=None if initial_state is None else initial_state.unflatten(1, split),
     )
     out, state = scan(inputs, backend, keep_state=bool(return_last_state))
+    if not length and inputs.first is not None and return_last_state:
+        state = state + inputs.first
     y = out.flatten(2).mT
     return (y, state.flatten(1, 2)) if return_last_state else y
 
@@ -108,4 +118,12 @@ def probe(device: torch.device, backend: str) -> float:
         u, delta, A, *rest = fixed_inputs(tokens, tokens, (40, states), weights, weights, (40,), tokens, (40,))
         op = partial(selective_scan, delta_softplus=True)
         errors.append(largest_error(op, [u, delta, -A.exp(), *rest], device, backend))
+        if backend != to_mamba.MAMBA:
+            (first,) = fixed_inputs((2, 40, states))
+            errors.append(largest_error(_from_a_state, [first, u, delta, -A.exp(), *rest], device, backend))
     return max(errors)
+
+
+def _from_a_state(first: Tensor, *x: Any, backend: str) -> Tensor:
+    op = partial(selective_scan, delta_softplus=True, return_last_state=True, initial_state=first, backend=backend)
+    return torch.cat(op(*x), 2)

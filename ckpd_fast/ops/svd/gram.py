@@ -1,6 +1,6 @@
 """Singular values and the smallest singular vectors, through one batch of symmetric eigenproblems.
 
-Both functions take finite matrices that share a device and a short side n, and compute in float64.
+All functions take finite matrices that share a device and a short side n, and compute in float64.
 """
 
 from collections.abc import Sequence
@@ -54,6 +54,15 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
     eigenvalues, eigenvectors = eigh(lower_grams(matrices), vectors=True)
     spectra = eigenvalues.cpu().clamp_min(0).sqrt()
     return [_triplet(*problem) for problem in zip(matrices, ranks, spectra, eigenvectors, strict=True)]
+
+
+def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    """For each (m, k) matrix and its rank r: U (m, r) and S (r,) descending of the r largest components."""
+    found = []
+    for matrix, rank, vectors in zip(matrices, ranks, eigh(lower_grams(matrices), vectors=True)[1], strict=True):
+        long, s, rotation = torch.linalg.svd(as_wide(matrix).double().T @ vectors[:, -rank:], full_matrices=False)
+        found.append((long if is_tall(matrix) else vectors[:, -rank:] @ rotation.T, s))
+    return found
 
 
 def _triplet(matrix: Tensor, rank: int, ascending: Tensor, eigenvectors: Tensor) -> Triplet:

@@ -13,7 +13,7 @@ from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
 from ckpd_fast.ops.tracing import refuse_derivative
 
 SVD: Op[Any] = Op("batched_svd", {"gram": Backend(gram), REFERENCE: Backend(reference)})
-"""Each backend has `singular_values` and `smallest_triplets`."""
+"""Each backend has `singular_values`, `smallest_triplets` and `largest_left`."""
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 

@@ -16,6 +16,11 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
     return [direct_triplet(matrix, rank) for matrix, rank in zip(matrices, ranks, strict=True)]
 
 
+def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+    results = (torch.linalg.svd(matrix.double(), full_matrices=False) for matrix in matrices)
+    return [(u[:, :rank].clone(), s[:rank].clone()) for (u, s, _), rank in zip(results, ranks, strict=True)]
+
+
 def direct_triplet(matrix: Tensor, rank: int) -> Triplet:
     """U, S and Vh of the `rank` smallest components, from a full SVD: slow, and right at any condition number."""
     u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
