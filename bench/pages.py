@@ -16,7 +16,7 @@ from ckpd_fast.report.groups import group_runs
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench/results"
-SUITES = ("decomposition", "covariance", "adapter", "scan", "session")
+SUITES = ("decomposition", "covariance", "adapter", "scan", "mamba", "session")
 
 
 def read(pattern):

@@ -1,0 +1,82 @@
+"""Run the Mamba models of transformers on our ops. Only the given model changes, never the library."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ckpd_fast import ops
+
+
+def patch_mamba(model: nn.Module) -> None:
+    """Make each `MambaMixer` in the model use our ops, in place. Its weights, names and cache stay the library's."""
+    mixers = _mixers(model)
+    if not mixers:
+        raise ValueError(
+            "model: it has no MambaMixer of transformers; Mamba-2, FalconMamba and Jamba have other mixers"
+        )
+    for name, mixer in mixers.items():
+        if "forward" in vars(mixer) and not _is_patched(mixer):
+            raise ValueError(f"model: something else, such as offloading, has replaced the forward of {name!r}")
+        if mixer.activation not in ("silu", "swish") or not 2 <= mixer.conv_kernel_size <= 4:
+            raise ValueError(f"model: {name!r} needs hidden_act='silu' and a conv_kernel of 2 to 4")
+    for mixer in mixers.values():
+        mixer.forward = partial(_forward, mixer)
+
+
+def unpatch_mamba(model: nn.Module) -> None:
+    """Undo `patch_mamba`."""
+    for mixer in filter(_is_patched, _mixers(model).values()):
+        del mixer.forward
+
+
+def _mixers(model: nn.Module) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a Module, got {type(model).__name__}")
+    wanted = "transformers.models.mamba.modeling_mamba", "MambaMixer"
+    return {name: m for name, m in model.named_modules() if (type(m).__module__, type(m).__name__) == wanted}
+
+
+def _is_patched(mixer: nn.Module) -> bool:
+    return getattr(mixer.forward, "func", None) is _forward
+
+
+def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    cache, layer = args[0] if args else kwargs.get("cache", kwargs.get("cache_params")), mixer.layer_idx
+    # The library itself serves the caches of its earlier versions, and those that keep each token's state.
+    if len(args) > 1 or not (
+        cache is None or (hasattr(cache, "is_recording_past") and not cache.is_recording_past(layer))
+    ):
+        return type(mixer).forward(mixer, hidden_states, *args, **kwargs)
+    mask, length = kwargs.get("attention_mask"), hidden_states.shape[1]
+
+    def masked(tokens: Tensor) -> Tensor:
+        return tokens if mask is None else tokens * mask[:, -length:, None].to(tokens.dtype)
+
+    x, z = mixer.in_proj(masked(hidden_states)).mT.chunk(2, dim=1)
+    taps, bias = mixer.conv1d.weight[:, 0], mixer.conv1d.bias
+    state = None if cache is None else cache.get_recurrent_state(layer, state_idx=0)
+    decoding = state is not None and length == 1
+    if cache is not None and decoding:
+        x = ops.causal_conv1d_update(x, cache.get_conv_state(layer, state_idx=0), taps, bias, "silu")
+        cache.increase_count(layer, 0)
+    else:
+        x = x if cache is None else cache.update_conv_state(x, layer, state_idx=0, conv_kernel_size=taps.shape[1])
+        x = ops.causal_conv1d(x, taps, bias, activation="silu")[..., -length:]
+    x = masked(x.mT)
+    delta, B, C = mixer.x_proj(x).split([mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size], dim=-1)
+    delta, A, dt_bias = linear(delta, mixer.dt_proj.weight), -mixer.A_log.float().exp(), mixer.dt_proj.bias
+    if state is not None and decoding:
+        x, delta, B, C = x[:, 0], delta[:, 0], B[:, 0], C[:, 0]
+        y = ops.selective_state_update(state, x, delta, A, B, C, mixer.D, z[..., 0], dt_bias, True)[:, None]
+    else:
+        # A copy, since the cache overwrites the state that a backward pass would need.
+        first = None if state is None else state.clone()
+        y, last = ops.selective_scan(
+            x.mT, delta.mT, A, B.mT, C.mT, mixer.D, z, dt_bias, True, True, initial_state=first
+        )
+        y = y.mT
+        if cache is not None:
+            cache.update_recurrent_state(last.contiguous(), layer)
+    return mixer.out_proj(y.to(hidden_states.dtype))
