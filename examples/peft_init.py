@@ -1,27 +1,29 @@
-"""A plan as the starting point of PEFT's LoRA layers."""
+"""Train adapters here, and use them in PEFT on the original weights. The model is a small GPT-2."""
+
+import copy
+import tempfile
 
 import torch
-from peft import LoraConfig, get_peft_model
-from torch import nn
+from peft import PeftModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import ckpd_fast as ckpd
 
-model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 64))
-x = torch.randn(100, 64)
-before = model(x).detach()
+original = GPT2LMHeadModel(GPT2Config(vocab_size=100, n_embd=32, n_layer=2, n_head=2)).eval()
+model, (old, new) = copy.deepcopy(original), torch.randint(100, (2, 8, 16))
 
-rank = 8
-plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=rank, top_k=2)
+ckpd.inject(model, ckpd.decompose(model, ckpd.calibrate(model, [old]), rank=8, top_k=4), freeze=True)
+optimizer = torch.optim.Adam(ckpd.adapter_parameters(model), 1e-2)
+for _ in range(10):
+    optimizer.zero_grad()
+    model(new, labels=new).loss.backward()
+    optimizer.step()
 
-# With lora_alpha equal to the rank, PEFT adds BA unscaled.
-lora = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=plan.selected))
-with torch.no_grad():
-    for name, (b, a) in plan.factors.items():
-        layer = model.get_submodule(name)
-        layer.lora_B["default"].weight.copy_(b)
-        layer.lora_A["default"].weight.copy_(a)
-        # The base weight becomes W', so save the merged model in the end: the adapter alone does not fit W.
-        layer.base_layer.weight -= b @ a
+learned = (model(new).logits - original(new).logits).abs().max().item()
+with tempfile.TemporaryDirectory() as folder:
+    ckpd.save_adapter(model, folder)
+    # With is_trainable, PEFT can go on training it as any LoRA.
+    lora = PeftModel.from_pretrained(original, folder, is_trainable=True).eval()
 
-change = (lora(x) - before).abs().max().item()
-print(f"LoRA in layers {plan.selected}; the outputs moved by {change:.1e}")
+change = (lora(new).logits - model(new).logits).abs().max().item()
+print(f"training moved the logits by {learned:.1e}; PEFT's differ from ours by {change:.1e}")

@@ -20,7 +20,8 @@ def test_text_model():
 
 
 def test_peft_init():
-    assert example("peft_init")["change"] < 1e-5
+    found = example("peft_init")
+    assert found["change"] < 1e-5 < 1e-2 < found["learned"]
 
 
 def test_mamba_swap():

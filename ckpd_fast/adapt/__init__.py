@@ -2,9 +2,10 @@
 
 from ckpd_fast.adapt._calibrate import calibrate
 from ckpd_fast.adapt._decompose import decompose
-from ckpd_fast.adapt._inject import adapter_parameters, inject, merge, train_adapters
+from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject, merge, train_adapters
 from ckpd_fast.adapt._layers import find_layers, match
 from ckpd_fast.adapt._methods import METHODS, Method, register_method
+from ckpd_fast.adapt._peft_folder import load_adapter, save_adapter
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt._scores import SCORES, register_score
 from ckpd_fast.adapt._site import Site
@@ -20,11 +21,15 @@ __all__ = [
     "adapter_parameters",
     "calibrate",
     "decompose",
+    "disabled",
+    "eject",
     "find_layers",
     "inject",
+    "load_adapter",
     "match",
     "merge",
     "register_method",
     "register_score",
+    "save_adapter",
     "train_adapters",
 ]

@@ -34,6 +34,9 @@ class Adapter(nn.Module):
     frozen: Tensor
     start: tuple[Tensor, Tensor] | None = None
     """The B and A with which the layer was as before all training."""
+    enabled = True
+    thaw: tuple[nn.Parameter, ...] = ()
+    """Other parameters of the model, which `inject(freeze=True)` stopped from training."""
     _checked_in = 0
 
     def __init__(self, layer: Layer, plan: Plan, dropout: float, untrained: bool) -> None:
@@ -46,7 +49,7 @@ class Adapter(nn.Module):
         self.start = plan.start.get(layer.name, (b, a))[:2]
         self.register_buffer("frozen", self._remainder(weight, *self.start) if untrained else self._remainder(weight))
         self.dropout = dropout
-        self.transposed = layer.transposed
+        self.layout = layer.layout
         self.plan = plan
         self.was_trainable = (layer.parameter.requires_grad, layer.bias is not None and layer.bias.requires_grad)
         self.train(layer.owner.training)
@@ -73,7 +76,7 @@ class Adapter(nn.Module):
             a = a * F.dropout(a.new_ones(a.shape[1]), self.dropout)
         with torch.autocast(a.device.type, enabled=False):
             weight = torch.addmm(self.frozen, self.b, a).to(dtype)
-        return weight.T if self.transposed else weight
+        return self.layout.to_stored(weight)
 
     def merged(self, original: Tensor) -> Tensor:
         """W' + BA in the factors' dtype: W, plus a change that is exactly zero if B and A have not moved."""
@@ -87,8 +90,21 @@ class Adapter(nn.Module):
 
     def rebase(self, weight: Tensor) -> None:
         """Make W' + BA equal to `weight`, which is in the module's own layout."""
-        self.frozen = self._remainder((weight.T if self.transposed else weight).detach().to(self.frozen.device))
+        self.frozen = self._remainder(self.layout.to_matrix(weight).detach().to(self.frozen.device))
         self.start = self.b.detach().clone(), self.a.detach().clone()
+
+    def grows_from(self, weight: Tensor, tolerance: float) -> bool:
+        """Whether `weight` − W' has the adapter's rank, as the weight before training has. If so, that is the start."""
+        exact = self.layout.to_matrix(weight).detach().to(self.frozen.device).double()
+        part, allowed = exact - self.frozen, tolerance * exact.norm()
+        assert self.start
+        if (part - self.start[0].to(part) @ self.start[1].to(part)).norm() <= min(allowed, 1e-6 * exact.norm()):
+            return True
+        sketch = torch.randn(part.shape[1], len(self.a) + 8, generator=torch.Generator().manual_seed(0)).to(part)
+        b = torch.linalg.svd(part @ sketch, full_matrices=False).U[:, : len(self.a)]
+        if fits := bool((part - b @ (b.T @ part)).norm() <= allowed):
+            self.start = b.to(self.b.dtype), (b.T @ part).to(self.b.dtype)
+        return fits
 
     def _remainder(self, weight: Tensor, b: Tensor | None = None, a: Tensor | None = None) -> Tensor:
         b, a = (self.b, self.a) if b is None or a is None else (b, a)
@@ -156,7 +172,7 @@ def _weight_property(attribute: str) -> property:
     def read(self: Any) -> Tensor:
         adapter, stored = self._modules[attribute + _SUFFIX], self._parameters[attribute]
         # Accelerate's offload reads the parameter by this name, and fills it from a state_dict: with W' + BA.
-        return stored if stored.is_meta or adapter.b.is_meta else adapter.weight(stored.dtype)
+        return stored if stored.is_meta or adapter.b.is_meta or not adapter.enabled else adapter.weight(stored.dtype)
 
     return property(read)
 
@@ -170,17 +186,30 @@ def _weight_handling(base: Any, attributes: tuple[str, ...]) -> dict[str, Any]:
         for attribute in () if keep_vars else attributes:
             adapter, stored = self._modules[attribute + _SUFFIX], destination[prefix + attribute]
             if not (stored.is_meta or adapter.b.is_meta):
-                merged = adapter.merged(stored.T).T if adapter.transposed else adapter.merged(stored)
+                merged = adapter.layout.to_stored(adapter.merged(adapter.layout.to_matrix(stored)))
                 destination[prefix + attribute] = merged.to(stored.dtype).contiguous()
 
     def load(self: Any, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        base._load_from_state_dict(self, state, prefix, *arguments)
+        plain = []
         for attribute in attributes:
             adapter, own = self._modules[attribute + _SUFFIX], f"{prefix}{attribute}{_SUFFIX}."
-            fits = getattr(state.get(prefix + attribute), "shape", None) == self._parameters[attribute].shape
-            if fits and not any(key.startswith(own) for key in state):
-                adapter.rebase(self._parameters[attribute])
-                state.update(adapter.state_dict(prefix=own, keep_vars=True))
+            stored, given = self._parameters[attribute], state.get(prefix + attribute)
+            if getattr(given, "shape", None) != stored.shape:
+                continue
+            if not any(key.startswith(own) for key in state):
+                plain.append((attribute, own))
+            elif getattr(state.get(f"{own}frozen"), "shape", None) == adapter.frozen.shape and not stored.is_meta:
+                # A checkpoint of this model's own training leaves its original weight, for `eject` and the like.
+                adapter.frozen.copy_(state[f"{own}frozen"])
+                if adapter.grows_from(stored, 1e-5):
+                    state[prefix + attribute] = stored
+                else:
+                    adapter.grows_from(given, torch.inf)
+        base._load_from_state_dict(self, state, prefix, *arguments)
+        for attribute, own in plain:
+            adapter = self._modules[attribute + _SUFFIX]
+            adapter.rebase(self._parameters[attribute])
+            state.update(adapter.state_dict(prefix=own, keep_vars=True))
 
     def assign(self: Any, name: str, value: Any) -> None:
         base.__setattr__(self, name, value)
@@ -195,4 +224,6 @@ def _refuse_replication(self: Any) -> None:
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    if not self.weight_adapter.enabled:
+        return self._unadapted.forward(self, input)
     return self.weight_adapter(input, self.bias)

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from ckpd_fast import runtime
 from ckpd_fast.adapt import _distributed
 from ckpd_fast.adapt._arguments import check_choice
+from ckpd_fast.adapt._choice import choose
 from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._inject import refuse_injected
-from ckpd_fast.adapt._layers import Layer, find_layers, find_obstacles, match, refuse_named
+from ckpd_fast.adapt._layers import Layer, refuse_named
 from ckpd_fast.adapt._methods import decomposing
 from ckpd_fast.adapt._model_call import Batch, Caller
 from ckpd_fast.adapt._observer import Observer
 from ckpd_fast.adapt._padding import Mask
-from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt._statistics import UNREACHED, Statistics
 from ckpd_fast.adapt._sums import Key, Sums
 from ckpd_fast.adapt._undisturbed import undisturbed
 
@@ -33,6 +34,7 @@ def calibrate(
     distributed: bool = False,
     forward: Callable[[nn.Module, Any], object] | None = None,
     mask: Callable[[Any], Mask] | None = None,
+    convolutions: bool | None = None,
 ) -> Statistics:
     """Replay `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
@@ -41,7 +43,7 @@ def calibrate(
     Args:
         batches: Tensors, `(input, label)` pairs or keyword dicts, moved to the model's device one at a time. Rows
             that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out.
-        layers: Glob patterns over module names. By default, every linear layer.
+        layers: Glob patterns over module names. By default, every linear layer but a language model's last.
         scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
         method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|, and for one of your own
             every layer keeps its C.
@@ -50,6 +52,7 @@ def calibrate(
         forward: `forward(model, batch)` runs the model, for batches of any form. They are then not moved.
         mask: `mask(batch)` gives (images, tokens), true for the tokens that count, in place of the batch's own masks.
             For a model with several sequences it gives a dict from glob patterns over layer names to such masks.
+        convolutions: Whether `Conv2d` layers count. By default they do for a pattern, or a model, with no linear layer.
     """
     with runtime.failing_together(distributed):
         check_choice("scaling", scaling, ("paper", "max"))
@@ -60,14 +63,8 @@ def calibrate(
             raise TypeError(
                 f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list"
             )
-        found = find_layers(model)
         refuse_injected(model)
-        names, named = (list(found), []) if layers is None else match("layers", layers, found)
-        skipped = find_obstacles(model, {name: found[name] for name in names})
-        refuse_named("layers", named, skipped)
-        watched = {name: found[name] for name in names if name not in skipped}
-        if not watched:
-            raise ValueError(f"model: it has no linear layer that can be adapted{f': {skipped}' if skipped else ''}")
+        watched, named, skipped = choose(model, layers, convolutions)
         sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
         with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
             caller = Caller(_unwrapped(model), batch_dim, forward, mask)
@@ -84,9 +81,7 @@ def calibrate(
         fields = _means(totals, images, unfollowed)
 
     reached = [name for name in watched if name in fields["covariance"] or name in fields["cross"]]
-    skipped |= {
-        name: "the replay never multiplied by its weight" for name in watched if name not in reached
-    } | unfollowed
+    skipped |= {name: UNREACHED for name in watched if name not in reached} | unfollowed
     refuse_named("layers", named, skipped)
     if not reached:
         raise ValueError(f"model: the replay reached no layer that can be adapted: {skipped}")

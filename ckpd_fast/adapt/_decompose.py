@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpd_fast.adapt import _distributed
-from ckpd_fast.adapt._arguments import check_count, check_type, listing
+from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, matches
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
@@ -38,6 +38,7 @@ def decompose(
     distributed: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     new: Statistics | None = None,
+    mode: str = "kpm",
 ) -> Plan:
     """Score every candidate layer, choose `top_k` of them, and split off their least important components.
 
@@ -57,10 +58,15 @@ def decompose(
         memory_budget: Bytes of scratch memory for one batch of layers. A layer that needs more runs alone.
         new: For `method="contrast"`, the statistics of the images to be learned. B is then 0, and A holds the input
             directions that they use most for each use by the old ones.
+        mode: `"kpm"` takes the smallest components, to keep what the replayed data needs. `"ipm"` takes the largest,
+            to learn the replayed task fast. Scores and the choice of layers are the same in both.
     """
     with failing_together(distributed):
         check_type("stats", stats, Statistics)
         how = decomposing(method)
+        check_choice("mode", mode, ("kpm", "ipm"))
+        if mode == "ipm" and not how.matrix:
+            raise ValueError(f'mode: "ipm" needs a method that splits off components, which {method!r} does not')
         score = SCORES.find("select", select if isinstance(select, str) else "asr")
         if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
             raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
@@ -102,8 +108,9 @@ def decompose(
         ranks = spread_ranks({name: curves[name] for name in selected}, widths, rank)
 
     def factorise(names: list[str], matrices: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        triplets = solver.smallest_triplets(matrices, [ranks[name] for name in names])
-        pairs = [split(weights[name], u, s) for name, (u, s, _) in zip(names, triplets, strict=True)]
+        solve = solver.largest_left if mode == "ipm" else solver.smallest_triplets
+        parts = solve(matrices, [ranks[name] for name in names])
+        pairs = [split(weights[name], u, s) for name, (u, s, *_) in zip(names, parts, strict=True)]
         return [(b.cpu(), a.cpu()) for b, a in pairs] if distributed else pairs
 
     if how.factors:
@@ -146,9 +153,15 @@ def _eligible(
     """The layers that `select` allows, and how many of them to take."""
     if isinstance(select, str):
         count = len(layers) if top_k is None else top_k
-        check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}")
+        unwatched = find_layers(model, convolutions=True).keys() - find_layers(model).keys() - {*layers, *skipped}
+        hint = "; calibrate(..., convolutions=True) adds the convolutions" if unwatched else ""
+        check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}{hint}")
         return list(score.shortlist(list(layers), count)), count
-    known = {name: layer for name, layer in find_layers(model).items() if name in layers or name in skipped}
+    known = {
+        name: layer
+        for name, layer in find_layers(model, convolutions=True).items()
+        if name in layers or name in skipped
+    }
     names, named = match("select", select, known)
     usable = [name for name in names if name in layers]
     refuse_named("select", named if usable else names, skipped)

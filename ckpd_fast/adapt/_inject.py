@@ -1,7 +1,8 @@
-"""Put a plan's adapters into a model, and fold them back into its weights."""
+"""Put a plan's adapters into a model, and fold them back into its weights or drop them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -20,10 +21,10 @@ _HALF = (torch.bfloat16, torch.float16)
 _LOSS_WORTH_A_WARNING = 0.05
 
 
-def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0) -> None:
+def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0, freeze: bool = False) -> None:
     """Split each selected layer into a frozen W' = W − BA and trainable B and A, in place. Outputs stay the same.
 
-    The selected layers' own weight and bias stop requiring gradients; all other parameters are left as they are.
+    The selected layers' own weight and bias stop requiring gradients, and with `freeze` so does every other parameter.
     In train mode, `dropout` acts on the input of A. Nothing changes if the plan does not fit the model.
     A plan from `merge` gives the trained outputs, on the merged model and on a copy of the original alike.
     """
@@ -39,13 +40,15 @@ def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0) -> None:
         adapters = [
             Adapter(layer, plan, dropout, lacks) for layer, lacks in zip(layers.values(), untrained, strict=True)
         ]
+    stopped = [p for layer in layers.values() for p in (layer.parameter, layer.bias) if p is not None]
+    if freeze and adapters:
+        adapters[0].thaw = tuple(p for p in model.parameters() if p.requires_grad)
+        stopped += adapters[0].thaw
     for layer, adapter in zip(layers.values(), adapters, strict=True):
         attach(layer, adapter)
-        _set_trainable(layer, False, False)
+    for parameter in stopped:
         # An optimizer would go on applying a gradient left from earlier training.
-        for parameter in (layer.parameter, layer.bias):
-            if parameter is not None:
-                parameter.grad = None
+        parameter.requires_grad_(False).grad = None
 
 
 def merge(model: nn.Module) -> Plan | None:
@@ -55,7 +58,7 @@ def merge(model: nn.Module) -> Plan | None:
     Nothing changes if any merged weight would be NaN or infinite. Warns if half-precision weights round away much of
     the training.
     """
-    injected = _injected(model)
+    injected = adapters_in(model)
     if not injected:
         return None
     _refuse_offloaded(layer for layer, _ in injected)
@@ -66,9 +69,8 @@ def merge(model: nn.Module) -> Plan | None:
             raise ValueError(f"model: the adapter of layer {layer.name!r} has diverged to NaN or infinite values")
     _warn_of_rounding([layer.weight for layer, _ in injected], weights)
     for (layer, adapter), weight in zip(injected, weights, strict=True):
-        layer.weight.copy_(weight)
-        detach(layer)
-        _set_trainable(layer, *adapter.was_trainable)
+        layer.parameter.detach().copy_(layer.layout.to_stored(weight))
+        _remove(layer, adapter)
     plan = injected[0][1].plan
     factors = {layer.name: (adapter.b.detach(), adapter.a.detach()) for layer, adapter in injected}
     return replace(
@@ -81,25 +83,49 @@ def merge(model: nn.Module) -> Plan | None:
     )
 
 
+def eject(model: nn.Module) -> None:
+    """Drop the adapters and their training. Every adapted layer is, bit for bit, as `inject` found it."""
+    injected = adapters_in(model)
+    _refuse_offloaded(layer for layer, _ in injected)
+    for layer, adapter in injected:
+        _remove(layer, adapter)
+
+
+@contextmanager
+def disabled(model: nn.Module) -> Iterator[None]:
+    """Inside the block, every adapted layer computes with the weight that `inject` found."""
+    injected = adapters_in(model)
+    _refuse_offloaded(layer for layer, _ in injected)
+    switched = [adapter for _, adapter in injected if adapter.enabled]
+    for adapter in switched:
+        adapter.enabled = False
+    try:
+        yield
+    finally:
+        for adapter in switched:
+            adapter.enabled = True
+
+
 def adapter_parameters(model: nn.Module) -> list[nn.Parameter]:
     """B and A of every adapter in the model, in the model's order."""
-    return [parameter for _, adapter in _injected(model) for parameter in (adapter.b, adapter.a)]
+    return [parameter for _, adapter in adapters_in(model) for parameter in (adapter.b, adapter.a)]
 
 
 def train_adapters(model: nn.Module) -> None:
     """Put the adapters alone in train mode, in which their dropout acts."""
-    for _, adapter in _injected(model):
+    for _, adapter in adapters_in(model):
         adapter.train()
 
 
 def refuse_injected(model: nn.Module) -> None:
-    if injected := _injected(model):
+    if injected := adapters_in(model):
         names = listing(layer.name for layer, _ in injected)
         raise ValueError(f"model: it already has adapters, in {names}; merge them first")
 
 
-def _injected(model: nn.Module) -> list[tuple[Layer, Adapter]]:
-    return [(layer, adapter) for layer in find_layers(model).values() if (adapter := adapter_of(layer)) is not None]
+def adapters_in(model: nn.Module) -> list[tuple[Layer, Adapter]]:
+    layers = find_layers(model, convolutions=True).values()
+    return [(layer, adapter) for layer in layers if (adapter := adapter_of(layer)) is not None]
 
 
 def _check_fit(layer: Layer, plan: Plan) -> bool:
@@ -114,7 +140,7 @@ def _check_fit(layer: Layer, plan: Plan) -> bool:
     if not (b.isfinite().all() and a.isfinite().all()):
         raise ValueError(f"plan: the factors of layer {name!r} have NaN or infinite values")
     if name not in plan.fingerprints:
-        return False
+        return name in plan.start
     expected, lacking = plan.fingerprints[name], 0.0
     if name in plan.start and expected.shape == weight.shape[:1]:
         original = plan.start[name][2]
@@ -151,7 +177,10 @@ def _warn_of_rounding(originals: list[Tensor], merged: list[Tensor]) -> None:
         )
 
 
-def _set_trainable(layer: Layer, weight: bool, bias: bool) -> None:
-    layer.parameter.requires_grad_(weight)
-    if layer.bias is not None:
-        layer.bias.requires_grad_(bias)
+def _remove(layer: Layer, adapter: Adapter) -> None:
+    detach(layer)
+    for parameter, trainable in zip((layer.parameter, layer.bias), adapter.was_trainable, strict=True):
+        if parameter is not None:
+            parameter.requires_grad_(trainable)
+    for parameter in adapter.thaw:
+        parameter.requires_grad_(True)

@@ -1,4 +1,4 @@
-"""Find a model's linear layers, and match patterns against their names."""
+"""Find a model's linear layers and convolutions, and match patterns against their names."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,20 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 def is_conv1d(kind: type) -> bool:
     """Whether this is transformers' `Conv1D`, a linear layer stored as (d_in, d_out). Avoids importing transformers."""
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a module stores its W (d_out, d_in). For a convolution, d_in counts channels × height × width."""
+
+    shape: tuple[int, ...]
+    transposed: bool
+
+    def to_matrix(self, stored: Tensor) -> Tensor:
+        return stored.T if self.transposed else stored.flatten(1)
+
+    def to_stored(self, matrix: Tensor) -> Tensor:
+        return matrix.T if self.transposed else matrix.reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,14 @@ class Layer:
         return any(map(is_conv1d, type(self.owner).__mro__))
 
     @property
+    def convolves(self) -> bool:
+        return isinstance(self.owner, nn.Conv2d)
+
+    @property
+    def layout(self) -> "Layout":
+        return Layout(tuple(self.parameter.shape), self.transposed)
+
+    @property
     def parameter(self) -> nn.Parameter:
         parameter = self.owner._parameters[self.attribute]
         assert parameter is not None
@@ -56,20 +78,20 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        """W as (d_out, d_in): a detached view of the parameter."""
-        weight = self.parameter.detach()
-        return weight.T if self.transposed else weight
+        """W as (d_out, d_in), detached. It may be a view of the parameter."""
+        return self.layout.to_matrix(self.parameter.detach())
 
 
-def find_layers(model: nn.Module) -> dict[str, Layer]:
-    """Every linear layer by name, in the order of `named_modules`."""
+def find_layers(model: nn.Module, *, convolutions: bool = False) -> dict[str, Layer]:
+    """Every linear layer by name, in the order of `named_modules`, and if asked every `Conv2d`."""
     check_type("model", model, nn.Module)
-    return {layer.name: layer for name, module in model.named_modules() for layer in _own_layers(name, module)}
+    layers = (layer for name, module in model.named_modules() for layer in _own_layers(name, module))
+    return {layer.name: layer for layer in layers if convolutions or not layer.convolves}
 
 
 def _own_layers(name: str, module: nn.Module) -> Iterator[Layer]:
     plain = Layer(name, module, "weight")
-    if isinstance(module, nn.Linear) or plain.transposed:
+    if isinstance(module, nn.Linear | nn.Conv2d) or plain.transposed:
         yield plain
     yield from (Layer(name, module, bare) for bare in _BARE_WEIGHTS if module._parameters.get(bare) is not None)
 
@@ -88,8 +110,10 @@ def find_obstacles(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, s
             obstacles[name] = "its weight is computed (a parametrization, weight norm or pruning), not stored"
         elif weight.is_meta:
             obstacles[name] = "its weight is offloaded or on the meta device; load it, and offload afterwards"
-        elif not _is_dense(weight) or weight.dtype not in _DTYPES or weight.ndim != 2:
+        elif not _is_dense(weight) or weight.dtype not in _DTYPES or weight.ndim != (4 if layer.convolves else 2):
             obstacles[name] = "its weight is not a dense floating-point matrix (quantized, sharded or lazy)"
+        elif layer.convolves and layer.owner.groups != 1:
+            obstacles[name] = "it is a grouped or depthwise convolution, whose weight is no single matrix"
         else:
             for prefix, attribute, other in tenants[weight.untyped_storage().data_ptr()]:
                 if (prefix, attribute) != (layer.owner_name, layer.attribute) and _overlap(weight, other):
@@ -141,7 +165,7 @@ def refuse_named(argument: str, named: Sequence[str], skipped: Mapping[str, str]
 
 def look_up(argument: str, model: nn.Module, names: Sequence[str]) -> dict[str, Layer]:
     """The layers that statistics or a plan refer to, each of which must exist and be adaptable."""
-    layers = find_layers(model)
+    layers = find_layers(model, convolutions=True)
     if missing := [name for name in names if name not in layers]:
         raise ValueError(f"{argument}: the model has no layer {listing(missing)}; its layers are {listing(layers)}")
     layers = {name: layers[name] for name in names}

@@ -45,11 +45,16 @@ def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return input, weight, bias
 
 
+def _pair(value: Any) -> tuple[int, ...]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
 class Observer(TorchFunctionMode):
     def __init__(self, layers: Mapping[str, Layer], sums: Sums) -> None:
         super().__init__()
         self._weights = {name: layer.weight for name, layer in layers.items()}
-        self._names = {weight.data_ptr(): name for name, weight in self._weights.items()}
+        self._names = {layer.parameter.data_ptr(): name for name, layer in layers.items()}
+        self._kernels = {id(layer.parameter): name for name, layer in layers.items() if layer.convolves}
         self._sums = sums
         self.unfollowed: dict[str, str] = {}
         """Why the statistics of a layer are incomplete."""
@@ -60,6 +65,8 @@ class Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.linear:
             return self._linear(*_linear_operands(*args, **kwargs))
+        if func is F.conv2d and (y := self._convolution(*args, **kwargs)) is not None:
+            return y
         if func is F.multi_head_attention_forward:
             return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
         if not kwargs and (func in _MATMULS or func in _ADDMMS):
@@ -93,6 +100,30 @@ class Observer(TorchFunctionMode):
             self.unfollowed[other] = "its weight is also applied transposed, which replay cannot follow"
         if name is None or x.numel() == 0:
             return linear(x, weight, bias)
+        return self._product(name, x, weight, bias, sequence_first)
+
+    def _convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        """A convolution is a linear layer on its patches. None for one that is not watched."""
+        if (name := self._kernels.get(id(weight))) is None or groups != 1 or input.ndim != 4:
+            return None
+        spans = [gap * (side - 1) for gap, side in zip(_pair(dilation), weight.shape[2:], strict=True)]
+        if padding == "same":
+            input = F.pad(input, [part for span in reversed(spans) for part in (span // 2, span - span // 2)])
+        padding = _pair(0 if isinstance(padding, str) else padding)
+        height = (input.shape[2] + 2 * padding[0] - spans[0] - 1) // _pair(stride)[0] + 1
+        patches = F.unfold(input, weight.shape[2:], dilation, padding, stride).mT.contiguous()
+        return self._product(name, patches, self._weights[name], bias, False).mT.unflatten(2, (height, -1)).contiguous()
+
+    def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, sequence_first: bool) -> Tensor:
         whole = self._weights[name]
         if not self._sums.takes_cross(whole):
             y = linear(x, weight, bias)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ckpd_fast import files
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
+UNREACHED = "the replay never multiplied by its weight"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,6 +39,55 @@ class Statistics:
 
     def __repr__(self) -> str:
         return f"Statistics({len(self.layers)} layers, {self.images} images, {self.nbytes / 1e6:.1f} MB)"
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        """As from one replay of both sets of batches."""
+        if not isinstance(other, Statistics):
+            return NotImplemented
+        self._check_alike(other)
+        other._check_alike(self)
+        images, shared = self.images + other.images, dict[tuple[int, ...], Tensor]()
+
+        def mean(field: str, name: str) -> Tensor:
+            terms = [(getattr(part, field).get(name), part.images / images) for part in (self, other)]
+            if (key := tuple(id(tensor) for tensor, _ in terms)) not in shared:
+                first, *rest = (tensor * share for tensor, share in terms if tensor is not None)
+                shared[key] = first.add_(rest[0].to(first.device)) if rest else first
+            return shared[key]
+
+        fields = {
+            field: {name: mean(field, name) for name in getattr(self, field) | getattr(other, field)}
+            for field in _TENSOR_FIELDS[:-1]
+        }
+        layers = list(dict.fromkeys(self.layers + other.layers))
+        return Statistics(
+            layers=layers,
+            images=images,
+            scaling=self.scaling,
+            fingerprints=other.fingerprints | self.fingerprints,
+            named=list(dict.fromkeys(self.named + other.named)),
+            skipped={name: why for name, why in (other.skipped | self.skipped).items() if name not in layers},
+            **fields,
+        )
+
+    def __radd__(self, other: int) -> "Statistics":
+        """For `sum`, which starts from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def _check_alike(self, other: "Statistics") -> None:
+        if self.scaling != other.scaling:
+            raise ValueError(f"stats: one was taken with scaling={self.scaling!r}, the other with {other.scaling!r}")
+        for name in (name for name in self.layers if other.skipped.get(name) != UNREACHED):
+            if name not in other.layers:
+                raise ValueError(f"stats: only one of them has the layer {name!r}; calibrate both on the same layers")
+            ours, theirs = (
+                {f: getattr(s, f)[name].shape for f in _TENSOR_FIELDS if name in getattr(s, f)} for s in (self, other)
+            )
+            if ours != theirs:
+                raise ValueError(f"stats: they were taken for other methods or sizes in layer {name!r}")
+            sketch = self.fingerprints.get(name)
+            if sketch is not None and (sketch - other.fingerprints[name].to(sketch)).norm() > 1e-4 * sketch.norm():
+                raise ValueError(f"stats: they were taken with different weights in layer {name!r}")
 
     @property
     def nbytes(self) -> int:

@@ -31,7 +31,7 @@ class Group:
 
 def group_runs(runs: Mapping[str, Run]) -> list[Group]:
     """Each group is labelled with its preset, and the settings that tell it from other groups of that preset."""
-    members = defaultdict(list)
+    members: dict[str, list[Run]] = defaultdict(list)
     for name, run in runs.items():
         if not run["sessions"]:
             raise ValueError(f"{name} has no finished session yet")
