@@ -15,6 +15,7 @@ from ckpd_fast.experiments.meter import Reading, measure
 from ckpd_fast.models import load_backbone
 from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard
+from ckpd_fast.training.adaptation import adaptable_blocks
 
 _BATCH = 20
 
@@ -64,9 +65,10 @@ def of_backbone(name: str, image_size: int | None, pretrained: bool, images: int
     if data is None:
         inputs = torch.rand(images, 3, backbone.image_size, backbone.image_size)
     else:
-        samples = unlabelled([data])
+        samples = list(unlabelled([data]))
         inputs = backbone.preprocess.batch(samples[:: max(1, len(samples) // images)][:images]) / 255
-    return Workload(backbone, inputs, 1 + backbone.grid**2, [f"net.{backbone.blocks_path}.*"])
+    layers = [f"net.{name}.*" for name in adaptable_blocks(backbone)]
+    return Workload(backbone, inputs, 1 + backbone.grid**2, layers)
 
 
 def profile(

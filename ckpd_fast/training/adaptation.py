@@ -2,9 +2,9 @@
 
 import math
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckpd_fast import adapt, runtime
 from ckpd_fast.adapt import METHODS, find_layers, match
@@ -29,9 +29,19 @@ def layer_name(name: str) -> str:
     return name.removeprefix(_PREFIX)
 
 
+def _layers(backbone: Backbone, part: nn.Module) -> dict[str, Any]:
+    return find_layers(part, convolutions=backbone.hierarchical)
+
+
+def adaptable_blocks(backbone: Backbone, first: int = 0) -> list[str]:
+    """From the block `first` on, the names of those with layers inside them."""
+    named = list(zip(backbone.block_names, backbone.blocks, strict=True))[first:]
+    return [name for name, block in named if any(_layers(backbone, block))]
+
+
 def _expand(argument: str, patterns: list[str], backbone: Backbone) -> list[str]:
     """Patterns may use the names that are stored, so that a recipe outlives a renaming in the library."""
-    layers, expanded = find_layers(backbone.net), []
+    layers, expanded = _layers(backbone, backbone.net), []
     stable = {name: layer_name(backbone.stable_name(_PREFIX + name)) for name in layers}
     for pattern in patterns:
         if not any(fnmatchcase(alias, pattern) for layer in layers.values() for alias in layer.aliases):
@@ -48,7 +58,7 @@ def _first_block(backbone: Backbone, settings: AdaptSettings) -> int:
     if not settings.blocks or settings.layers or not isinstance(settings.select, str):
         return 0
     blocks = backbone.blocks
-    each = sum(min(layer.weight.shape) >= settings.rank for layer in find_layers(blocks[-1]).values())
+    each = sum(min(layer.weight.shape) >= settings.rank for layer in _layers(backbone, blocks[-1]).values())
     return max(0, len(blocks) - max(settings.blocks, math.ceil((settings.top_k or 0) / max(each, 1))))
 
 
@@ -62,15 +72,15 @@ def first_stage(backbone: Backbone, settings: AdaptSettings) -> int:
 
 
 def _candidates(backbone: Backbone, settings: AdaptSettings) -> list[str]:
-    blocks = range(_first_block(backbone, settings), len(backbone.blocks))
-    return _expand("adapt.layers", settings.layers or [f"{backbone.blocks_path}.{n}.*" for n in blocks], backbone)
+    blocks = adaptable_blocks(backbone, _first_block(backbone, settings))
+    return _expand("adapt.layers", settings.layers or [f"{name}.*" for name in blocks], backbone)
 
 
 def check_adaptable(backbone: Backbone, settings: AdaptSettings) -> None:
     """Refuse settings that the first incremental session would refuse, before a long base session is spent."""
     if not METHODS.find("adapt.method", settings.method).adapters:
         return
-    layers = find_layers(backbone)
+    layers = _layers(backbone, backbone)
     names, _ = match("adapt.layers", _candidates(backbone, settings), layers)
     sides = [min(layers[name].weight.shape) for name in names]
     if settings.rank > max(sides):
@@ -109,8 +119,12 @@ def _plan(backbone: Backbone, config: Config, replay: Replay, seed: int, reporte
         chunks = reporter.track("replay", runtime.my_chunks(len(items), feed.chunk_size))
         batches = ({"x": feed.fixed(items[chunk]), "start": feed.start} for chunk in chunks)
         with runtime.autocast(config.runtime.precision, backbone.device):
-            layers = _candidates(backbone, s)
-            return adapt.calibrate(backbone, batches, layers, scaling=s.scaling, method=method, distributed=distributed)
+            options: dict[str, Any] = {
+                "scaling": s.scaling,
+                "distributed": distributed,
+                "convolutions": backbone.hierarchical,
+            }
+            return adapt.calibrate(backbone, batches, _candidates(backbone, s), method=method, **options)
 
     stats = statistics(replay.old)
     new = statistics(replay.new) if METHODS.find("adapt.method", method).needs_new else None

@@ -64,7 +64,7 @@ def timm_folder(folder, architecture, arguments, preprocessing):
 
     model = scrambled(timm.create_model(architecture, num_classes=0, **arguments))
     save_model(model, folder / "model.safetensors")
-    preprocessing = {"input_size": [3, *[arguments["img_size"]] * 2], "crop_pct": 1.0} | preprocessing
+    preprocessing = {"input_size": [3, *[arguments.get("img_size", 64)] * 2], "crop_pct": 1.0} | preprocessing
     config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": preprocessing}
     (folder / "config.json").write_text(json.dumps(config | {"num_classes": 0}))
     model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -85,6 +85,44 @@ def test_timm_with_a_convolutional_stem_or_a_distillation_token(tmp_path, archit
     assert assert_as_its_library(name, prepare, features).grid == (2 if "_r_" in architecture else 4)
 
 
+HIERARCHICAL_TIMM = {
+    "test_resnet": {},
+    "test_convnext": {},
+    "convnext_atto": {"depths": [1, 1, 1, 2], "head_norm_first": True},
+    "swin_tiny_patch4_window7_224": {"img_size": 64, "window_size": 2, "embed_dim": 24, "depths": [2, 1, 2, 1]},
+}
+
+
+def assert_it_learns(name, recipes, folder):
+    settings = {"backbone.name": name, "base.steps": 2, "base.blocks": 99, "session.steps": 2, "adapt.rank": 2}
+    learner = ckpd.Learner(
+        recipes["prototype"], settings | {"adapt.blocks": 2, "adapt.contrast": True, "adapt.top_k": None}
+    )
+    learner.learn(pairs("abc", 3))
+    x = torch.rand(2, 3, *[learner.model.backbone.image_size] * 2)
+    before = learner.model.backbone(x)
+    assert learner.learn(pairs("d", 3))["layers"] and not learner.model.backbone(x).equal(before)
+    learner.save(folder / "model")
+    assert ckpd.Learner.load(folder / "model").model(x).equal(learner.model(x))
+    learner.model.backbone.export((folder / "export").mkdir() or folder / "export")
+    library = "timm:local-dir:" if name.startswith("timm") else "hf:"
+    exported = load_backbone(f"{library}{folder / 'export'}")
+    torch.testing.assert_close(exported(x), learner.model.backbone(x))
+    assert exported.preprocess == learner.model.backbone.preprocess
+
+
+@pytest.mark.parametrize("architecture", HIERARCHICAL_TIMM)
+def test_timm_resnet_convnext_and_swin(tmp_path, recipes, architecture):
+    name, prepare, features = timm_folder(tmp_path, architecture, HIERARCHICAL_TIMM[architecture], {"crop_pct": 0.9})
+
+    def as_cells(x):
+        pooled, last = features(x)
+        return pooled, last.flatten(1, 2) if "swin" in architecture else last.flatten(2).mT
+
+    assert assert_as_its_library(name, prepare, as_cells).grid == 2
+    assert_it_learns(name, recipes, tmp_path)
+
+
 SQUARE, CROP = {"size": {"height": 16, "width": 16}}, {"crop_size": {"height": 16, "width": 16}}
 TRANSFORMERS = {
     "vit": ("vit", "ViT", SQUARE),
@@ -96,10 +134,10 @@ TRANSFORMERS = {
 }
 
 
-def transformers_folder(folder, kind, processor, options):
+def transformers_folder(folder, kind, processor, options, sizes=SIZES):
     import transformers
 
-    scrambled(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **SIZES))).save_pretrained(
+    scrambled(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes))).save_pretrained(
         folder
     )
     getattr(transformers, f"{processor}ImageProcessor")(**options).save_pretrained(folder)
@@ -123,6 +161,39 @@ def test_transformers(tmp_path, variant):
     assert_as_its_library(
         f"hf:{tmp_path}", *through_transformers(transformers_folder(tmp_path, *TRANSFORMERS[variant]))
     )
+
+
+STAGES, CROPPED = {"hidden_sizes": [8, 16], "depths": [1, 2]}, {"size": {"shortest_edge": 16}, "crop_pct": 0.875}
+TEXT = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+TOWERS = {"vision_config": SIZES | {"intermediate_size": 40}, "text_config": TEXT}
+OTHERS = {
+    "resnet": ("ConvNext", CROPPED, STAGES | {"embedding_size": 8}),
+    "convnext": ("ConvNext", CROPPED, STAGES | {"num_stages": 2}),
+    "swin": (
+        "ViT",
+        SQUARE,
+        {"image_size": 16, "embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 2},
+    ),
+    "clip": ("CLIP", {"size": {"shortest_edge": 16}} | CROP, TOWERS),
+    "siglip": ("Siglip", SQUARE, TOWERS),
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_the_other_families_of_transformers(tmp_path, recipes, kind):
+    from transformers import AutoModel
+
+    folder = transformers_folder(tmp_path / "source", kind, *OTHERS[kind])
+    model = AutoModel.from_pretrained(folder)
+    model = getattr(model, "vision_model", model)
+
+    def features(x):
+        output = model(x)
+        last = model.post_layernorm(output.last_hidden_state) if kind == "clip" else output.last_hidden_state
+        return output.pooler_output.flatten(1), last.flatten(2).mT if last.ndim == 4 else last
+
+    assert_as_its_library(f"hf:{folder}", through_transformers(folder)[0], features)
+    assert_it_learns(f"hf:{folder}", recipes, tmp_path)
 
 
 @pytest.mark.parametrize("variant", ["vit", "deit", "dinov2"])

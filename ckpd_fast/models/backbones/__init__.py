@@ -1,4 +1,4 @@
-"""Vision transformers from transformers, timm and open_clip behind one interface."""
+"""Vision models from transformers, timm and open_clip behind one interface."""
 
 import glob
 import json
@@ -9,12 +9,14 @@ from pickle import UnpicklingError
 
 from safetensors import SafetensorError, safe_open
 
+from ckpd_fast.models.backbones import transformers_families  # noqa: F401 (its classes enter their table)
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 from ckpd_fast.models.backbones.from_open_clip import OpenClipBackbone
 from ckpd_fast.models.backbones.from_timm import TimmBackbone
 from ckpd_fast.models.backbones.from_transformers import TransformersBackbone
+from ckpd_fast.models.backbones.standalone import Standalone, stands_alone
 
-__all__ = ["Backbone", "BackboneSpec", "load_backbone", "rebuild_backbone"]
+__all__ = ["Backbone", "BackboneSpec", "Standalone", "load_backbone", "rebuild_backbone", "stands_alone"]
 
 _LIBRARIES: dict[str, type[Backbone]] = {
     "hf": TransformersBackbone,

@@ -1,4 +1,4 @@
-"""A vision transformer seen as a row of stages: the stem, then each block."""
+"""A vision model seen as a row of stages: the stem, then each block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -47,14 +47,19 @@ class Backbone(nn.Module, ABC):
 
     mean: Tensor
     std: Tensor
+    hierarchical = False
+    """Whether its blocks pass on maps that shrink. They then need every patch, and their convolutions adapt too."""
 
-    def __init__(self, net: nn.Module, spec: BackboneSpec, blocks: str, patch: int, width: int) -> None:
+    def __init__(self, net: nn.Module, spec: BackboneSpec, blocks: str | list[str], patch: int, width: int) -> None:
+        """`blocks` is the path of their list in `net`, or the path of each."""
         super().__init__()
         if spec.image_size % patch:
             raise ValueError(f"image_size {spec.image_size} is not a multiple of the patch size, {patch}")
         self.net: Any = net
         self.spec = spec
-        self.blocks_path = blocks
+        self.block_names = (
+            blocks if isinstance(blocks, list) else [f"{blocks}.{n}" for n in range(len(net.get_submodule(blocks)))]
+        )  # type: ignore[arg-type]
         self.image_size = spec.image_size
         self.grid = spec.image_size // patch
         self.width = width
@@ -64,12 +69,12 @@ class Backbone(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
+    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> "Backbone":
         """Load through the library, from its hub or a folder."""
 
     @classmethod
     @abstractmethod
-    def rebuild(cls, spec: BackboneSpec) -> Self:
+    def rebuild(cls, spec: BackboneSpec) -> "Backbone":
         """Build the architecture from `spec` alone."""
 
     @abstractmethod
@@ -85,6 +90,9 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def _library_patches(self, pixels: Tensor) -> Tensor:
         """Tokens from the library's own forward pass; the last grid² are the patches."""
+
+    def _through(self, block: nn.Module, x: Tensor) -> Tensor:
+        return block(x)
 
     def _pooled(self, tokens: Tensor, normed: Tensor) -> Tensor | None:
         """The library's feature (batch, width), from the last block's tokens; None if it is the first of `normed`."""
@@ -104,7 +112,7 @@ class Backbone(nn.Module, ABC):
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return list(self.net.get_submodule(self.blocks_path))
+        return [self.net.get_submodule(name) for name in self.block_names]
 
     @property
     def device(self) -> torch.device:
@@ -126,7 +134,7 @@ class Backbone(nn.Module, ABC):
         if start == 0 < stop:
             x = self._stem((x - self.mean) / self.std)
         for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
-            x = block(x)
+            x = self._through(block, x)
         return x
 
     def forward(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
@@ -151,7 +159,8 @@ class Backbone(nn.Module, ABC):
             return micro_batch
         # All ranks must cut alike, whatever their threads.
         threads = 2 if world_size() > 1 else max(2, torch.get_num_threads())
-        return min(micro_batch, max(1, _TOKENS_A_THREAD * threads // self.grid**2))
+        tokens = (self.image_size // 16 if self.hierarchical else self.grid) ** 2 or 1
+        return min(micro_batch, max(1, _TOKENS_A_THREAD * threads // tokens))
 
     def unfreeze(self, blocks: int) -> None:
         """Let the last `blocks` blocks train. Asking for all of them, or more, frees the stem too."""
@@ -188,4 +197,4 @@ class Backbone(nn.Module, ABC):
         expected = self._library_patches((images - self.mean) / self.std)[:, -(self.grid**2) :]
         found = self(images)[:, 1:]
         if found.shape[1:] != (self.grid**2, self.width) or not torch.allclose(found, expected, atol=1e-3, rtol=1e-3):
-            raise ValueError(f"backbone {self.spec.name!r} is not a plain vision transformer (stem, blocks, norm)")
+            raise ValueError(f"backbone {self.spec.name!r} is more than a stem, a row of blocks and a norm")

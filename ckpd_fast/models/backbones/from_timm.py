@@ -1,13 +1,16 @@
-"""timm's `VisionTransformer` models."""
+"""timm's `VisionTransformer`, `ResNet`, `ConvNeXt` and `SwinTransformer` models."""
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from safetensors.torch import save_model
 from torch import Tensor
 
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
+from ckpd_fast.models.backbones.hierarchical import Hierarchical, blocks_of
+
+_HIERARCHICAL = ("ResNet", "ConvNeXt", "SwinTransformer")
 
 
 class TimmBackbone(Backbone):
@@ -17,22 +20,26 @@ class TimmBackbone(Backbone):
         self.grid = net.patch_embed.grid_size[0]
 
     @classmethod
-    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
+    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Backbone:
         import timm
 
         arguments = {"num_classes": 0, **({"img_size": image_size} if image_size else {})}
         try:
             net = timm.create_model(source, pretrained=pretrained, **arguments)
-        except TypeError as error:
-            raise ValueError("it takes no image size, so it is not a vision transformer") from error
-        if not isinstance(net, timm.models.VisionTransformer):
-            raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer")
+        except TypeError:
+            # Convolutional models take no image size.
+            arguments = {"num_classes": 0}
+            net = timm.create_model(source, pretrained=pretrained, **arguments)
+        if not isinstance(net, timm.models.VisionTransformer) and type(net).__name__ not in _HIERARCHICAL:
+            raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer, {', '.join(_HIERARCHICAL)}")
         data = timm.data.resolve_model_data_config(net)
         if data["crop_mode"] not in ("center", "squash") or data["crop_pct"] > 1:
             raise ValueError(
                 f"its preprocessing pads images (crop_mode {data['crop_mode']}, crop_pct {data['crop_pct']})"
             )
-        if len({*net.patch_embed.img_size}) > 1 or len({*net.patch_embed.grid_size}) > 1 or len(data["mean"]) != 3:
+        embedding = getattr(net, "patch_embed", None)
+        size = embedding.img_size if embedding else [image_size] if image_size else data["input_size"][1:]
+        if len({*size}) > 1 or (embedding and len({*embedding.grid_size}) > 1) or len(data["mean"]) != 3:
             raise ValueError("it does not take square RGB images in square patches")
         # A model that a user registered reports the architecture that it was built from, which has other sizes.
         model = source.partition(".")[0] if timm.is_model(source) else net.pretrained_cfg["architecture"]
@@ -40,7 +47,7 @@ class TimmBackbone(Backbone):
             name=name,
             pretrained=pretrained,
             architecture={"model": model, "arguments": _stored_arguments(source) | arguments},
-            image_size=net.patch_embed.img_size[0],
+            image_size=size[0],
             mean=list(data["mean"]),
             std=list(data["std"]),
             interpolation=data["interpolation"],
@@ -48,13 +55,13 @@ class TimmBackbone(Backbone):
             crop_rule="squash round" if data["crop_mode"] == "squash" else "round",
             library_summary=True,
         )
-        return cls(net, spec)
+        return _wrapped(net, spec)
 
     @classmethod
-    def rebuild(cls, spec: BackboneSpec) -> Self:
+    def rebuild(cls, spec: BackboneSpec) -> Backbone:
         import timm
 
-        return cls(timm.create_model(spec.architecture["model"], **spec.architecture["arguments"]), spec)
+        return _wrapped(timm.create_model(spec.architecture["model"], **spec.architecture["arguments"]), spec)
 
     def export(self, folder: Path) -> None:
         spec = self.spec
@@ -90,6 +97,47 @@ class TimmBackbone(Backbone):
 
     def _library_patches(self, pixels: Tensor) -> Tensor:
         return self.net.forward_features(pixels)
+
+
+class _HierarchicalTimm(Hierarchical, TimmBackbone):
+    def __init__(self, net: Any, spec: BackboneSpec) -> None:
+        self._family = type(net).__name__
+        parent = {"ConvNeXt": "stages", "SwinTransformer": "layers"}.get(self._family)
+        stages = (
+            [f"{parent}.{n}" for n in range(len(getattr(net, parent)))] if parent else [f"layer{n}" for n in "1234"]
+        )
+        Backbone.__init__(self, net, spec, blocks_of(net, stages), 1, 0)
+        self._measure()
+
+    def _stem(self, pixels: Tensor) -> Tensor:
+        net = self.net
+        if self._family == "ResNet":
+            return net.maxpool(net.act1(net.bn1(net.conv1(pixels))))
+        return net.stem(pixels) if self._family == "ConvNeXt" else net.patch_embed(pixels)
+
+    def _features(self, x: Tensor) -> Tensor:
+        return (
+            x if self._family == "ResNet" else self.net.norm_pre(x) if self._family == "ConvNeXt" else self.net.norm(x)
+        )
+
+    def _cells(self, features: Tensor) -> Tensor:
+        return features.flatten(1, 2) if self._family == "SwinTransformer" else features.flatten(2).mT
+
+    def _final_norm(self, tokens: Tensor) -> Tensor:
+        return self._cells(self._features(tokens))
+
+    def _pooled(self, tokens: Tensor, normed: Tensor) -> Tensor | None:
+        pooled = self.net.forward_head(self._features(tokens), pre_logits=True)
+        if pooled.shape != normed[:, 0].shape:
+            raise ValueError(f"backbone {self.spec.name!r} pools to another width than its last map has")
+        return pooled
+
+    def _library_patches(self, pixels: Tensor) -> Tensor:
+        return self._cells(self.net.forward_features(pixels))
+
+
+def _wrapped(net: Any, spec: BackboneSpec) -> Backbone:
+    return (_HierarchicalTimm if type(net).__name__ in _HIERARCHICAL else TimmBackbone)(net, spec)
 
 
 def _stored_arguments(source: str) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""ViT, DeiT and DINOv2 models of the transformers library."""
+"""Models of the transformers library. Its ViT, DeiT and DINOv2 need nothing but this file."""
 
 import copy
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -14,33 +14,45 @@ from torch import Tensor, nn
 from ckpd_fast.models.backbones import transformers_names
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
+_POOLER, _RESIZE = {"add_pooling_layer": False}, {"interpolate_pos_encoding": True}
 # By model type: the constructor's arguments, and what its embeddings need to take another image size.
 _FAMILIES: dict[str, tuple[dict[str, bool], dict[str, bool]]] = {
-    "vit": ({"add_pooling_layer": False}, {"interpolate_pos_encoding": True}),
-    "deit": ({"add_pooling_layer": False}, {"interpolate_pos_encoding": True}),
-    "dinov2": ({}, {}),
-    "dinov2_with_registers": ({}, {}),
+    "vit": (_POOLER, _RESIZE),
+    "deit": (_POOLER, _RESIZE),
+    "clip_vision_model": ({}, _RESIZE),
+    "siglip_vision_model": ({}, _RESIZE),
+    **dict.fromkeys(("dinov2", "dinov2_with_registers", "resnet", "convnext", "swin"), ({}, {})),
 }
 
 
 class TransformersBackbone(Backbone):
+    kinds: ClassVar[dict[str, type["TransformersBackbone"]]] = {}
+    """The subclass for each model type that has one."""
+
+    def __init_subclass__(cls, model_types: tuple[str, ...] = ()) -> None:
+        cls.kinds.update(dict.fromkeys(model_types, cls))
+
     def __init__(self, net: Any, spec: BackboneSpec) -> None:
         blocks = next(name for name, module in net.named_modules() if isinstance(module, nn.ModuleList))
         super().__init__(net, spec, blocks, net.config.patch_size, net.config.hidden_size)
-        self._resizing = _FAMILIES[net.config.model_type][1]
+
+    @property
+    def _resizing(self) -> dict[str, bool]:
+        return _FAMILIES[self.net.config.model_type][1]
 
     @classmethod
-    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Self:
+    def fetch(cls, name: str, source: str, image_size: int | None, pretrained: bool) -> Backbone:
         from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
         config = AutoConfig.from_pretrained(source)
+        config = config.vision_config if config.model_type in ("clip", "siglip") else config
         if config.model_type not in _FAMILIES:
             raise ValueError(f"its model type is {config.model_type!r}; supported are {', '.join(_FAMILIES)}")
-        if not isinstance(config.patch_size, int) or config.num_channels != 3:
+        if not isinstance(getattr(config, "patch_size", 1), int) or config.num_channels != 3:
             raise ValueError("it does not take RGB images in square patches")
         options = {"dtype": torch.float32, **_FAMILIES[config.model_type][0]}
         if pretrained:
-            net, loading = AutoModel.from_pretrained(source, output_loading_info=True, **options)
+            net, loading = AutoModel.from_pretrained(source, config=config, output_loading_info=True, **options)
             if missing := sorted(loading["missing_keys"]):
                 raise ValueError(f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
         else:
@@ -61,14 +73,15 @@ class TransformersBackbone(Backbone):
             crop_rule=rule,
             library_summary=True,
         )
-        return cls(net, spec)
+        return cls.kinds.get(config.model_type, cls)(net, spec)
 
     @classmethod
-    def rebuild(cls, spec: BackboneSpec) -> Self:
+    def rebuild(cls, spec: BackboneSpec) -> Backbone:
         from transformers import AutoConfig, AutoModel
 
         config = AutoConfig.for_model(**spec.architecture["config"])
-        return cls(AutoModel.from_config(config, dtype=torch.float32, **_FAMILIES[config.model_type][0]), spec)
+        net = AutoModel.from_config(config, dtype=torch.float32, **_FAMILIES[config.model_type][0])
+        return cls.kinds.get(config.model_type, cls)(net, spec)
 
     def export(self, folder: Path) -> None:
         net, size, spec = self.net, self.image_size, self.spec
@@ -76,10 +89,12 @@ class TransformersBackbone(Backbone):
             # These models refuse any size but their own unless each call says otherwise, so this one becomes theirs.
             config = copy.deepcopy(net.config)
             config.image_size = size
-            tokens = self.advance(self._probe(), 0, 1)
-            positions = net.embeddings.interpolate_pos_encoding(tokens, size, size)
+            embeddings = getattr(net, "vision_model", net).embeddings
+            tokens = embeddings((self._probe()), **self._resizing)
+            positions, weights = embeddings.interpolate_pos_encoding(tokens, size, size), net.state_dict()
+            key = next(key for key in weights if "position_embedding" in key)
             net = type(net)(config, **_FAMILIES[config.model_type][0])
-            net.load_state_dict(self.net.state_dict() | {"embeddings.position_embeddings": positions})
+            net.load_state_dict(weights | {key: positions.view_as(net.state_dict()[key])})
         net.save_pretrained(folder)
         resized = math.floor(size / (spec.crop_fraction or 1) + 1e-9)
         processor = spec.architecture["processor"] | {
@@ -88,6 +103,10 @@ class TransformersBackbone(Backbone):
             "crop_size": {"height": size, "width": size},
             "do_center_crop": spec.crop_fraction is not None,
         }
+        if "crop_pct" in processor:
+            # ConvNeXt's processor crops by a rule of its own, which this one's settings state outright.
+            processor = processor | {"image_processor_type": "BitImageProcessor"}
+            del processor["crop_pct"]
         (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2), encoding="utf-8")
 
     def stable_name(self, name: str) -> str:
@@ -112,6 +131,10 @@ class TransformersBackbone(Backbone):
 def _geometry(processor: Mapping[str, Any]) -> tuple[int, float | None, str]:
     """The side that the processor gives, its crop's share, and its `Preprocess.crop_rule`."""
     size = {key: value for key, value in processor["size"].items() if value}
+    if processor.get("crop_pct") and set(size) == {"shortest_edge"}:
+        # ConvNeXt's processor squashes from 384 pixels on.
+        side = size["shortest_edge"]
+        return (side, side / int(side / processor["crop_pct"]), "floor") if side < 384 else (side, None, "squash floor")
     crop = processor["crop_size"] if processor.get("do_center_crop") else None
     resized = size.get("shortest_edge") or size.get("height", 0)
     cropped = crop["height"] if crop else resized

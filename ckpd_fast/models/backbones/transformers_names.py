@@ -15,6 +15,15 @@ _ATTENTION = [
 ]
 _VIT = [*_ATTENTION, (r"\.mlp\.fc1\b", ".intermediate.dense"), (r"\.mlp\.fc2\b", ".output.dense")]
 _DINOV2 = [*_ATTENTION, (r"\.mlp\.down_proj\b", ".mlp.weights_out")]
+_SWIN = [
+    (r"\.attention\.relative_position_bias\.", ".attention.self."),
+    *((pattern, published.replace(".attention.attention", ".attention.self")) for pattern, published in _VIT),
+]
+_TOWER = [(r"\bnet\.(?!vision_model\.)", "net.vision_model.")]
+_RULES = {"vit": _VIT, "deit": _VIT, "dinov2": _DINOV2, "dinov2_with_registers": _DINOV2, "swin": _SWIN}
+_RULES |= {"clip_vision_model": _TOWER, "siglip_vision_model": _TOWER}
+# Some versions keep this among the weights, though it follows from the architecture.
+_DERIVED = ".relative_position_index"
 # A gated MLP's input layer is published whole, and later versions hold it as two halves.
 _WHOLE, _HALVES = ".mlp.weights_in.", (".mlp.gate_proj.", ".mlp.up_proj.")
 
@@ -22,13 +31,13 @@ _WHOLE, _HALVES = ".mlp.weights_in.", (".mlp.gate_proj.", ".mlp.up_proj.")
 def published_name(name: str, model_type: str) -> str:
     """For a name, from any version, under a module `net`."""
     if re.match(r"(backbone\.)?net\.", name):
-        for pattern, published in _DINOV2 if model_type.startswith("dinov2") else _VIT:
+        for pattern, published in _RULES.get(model_type, []):
             name = re.sub(pattern, published, name)
     return name
 
 
 def published_weights(weights: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:
-    named = {published_name(name, model_type): tensor for name, tensor in weights.items()}
+    named = {published_name(name, model_type): tensor for name, tensor in weights.items() if _DERIVED not in name}
     for name in [name for name in named if _HALVES[0] in name and name.startswith("backbone.")]:
         halves = [named.pop(name.replace(_HALVES[0], half)) for half in _HALVES]
         named[name.replace(_HALVES[0], _WHOLE)] = torch.cat(halves)
@@ -42,4 +51,5 @@ def own_weights(stored: Mapping[str, Tensor], like: Mapping[str, Tensor], model_
         named |= {
             name.replace(_WHOLE, half): part for half, part in zip(_HALVES, named.pop(name).chunk(2), strict=True)
         }
-    return {own.get(name, name): tensor for name, tensor in named.items()}
+    derived = {name: tensor for name, tensor in like.items() if _DERIVED in name}
+    return derived | {own.get(name, name): tensor for name, tensor in named.items()}
