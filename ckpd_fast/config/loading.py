@@ -8,15 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ckpd_fast.config.names import PRESETS, preset_names
 from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import flatten
 from ckpd_fast.text import read_text
-
-_PRESETS = Path(__file__).parent / "presets"
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _PRESETS.glob("*.toml"))
 
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -65,7 +60,7 @@ def _problems(error: ValidationError) -> Iterator[str]:
 
 def _locate(source: str, beside: Path) -> Path:
     if source in preset_names():
-        return _PRESETS / f"{source}.toml"
+        return PRESETS / f"{source}.toml"
     if not (path := beside / Path(source).expanduser()).is_file():
         raise ValueError(f"{source} is neither a file nor a preset; the presets are {', '.join(preset_names())}")
     return path

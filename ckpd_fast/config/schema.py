@@ -35,8 +35,9 @@ class DataSettings(Settings):
     eval: Literal["val", "test"] = "test"
     base_classes: Annotated[int, Field(ge=2)] = 60
     way: PositiveInt = 5
-    shot: PositiveInt = 5
+    shot: PositiveInt | None = 5
     order_seed: int | None = None
+    pilot_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     max_sessions: PositiveInt | None = None
     base_images: PositiveInt | None = None
     eval_images: PositiveInt | None = None
@@ -61,6 +62,11 @@ class PrototypeSettings(Settings):
     shrinkage: PositiveFloat = 1.0
     debias: Share = 0.0
     temperature: PositiveFloat = 16.0
+
+
+class RivalSettings(Settings):
+    shrinkage: PositiveFloat = 100.0
+    width: PositiveInt = 5000
 
 
 class AugmentSettings(Settings):
@@ -108,6 +114,7 @@ class BaseSchedule(Schedule):
     patches: Annotated[float, Field(gt=0, le=1)] = 1.0
     finish: Share = 0.2
     remember: PositiveInt | None = None
+    max_epochs: PositiveFloat | None = None
 
 
 class SessionSchedule(Schedule):
@@ -154,6 +161,7 @@ class Config(Settings):
     backbone: BackboneSettings = BackboneSettings()
     etf: EtfSettings = EtfSettings()
     prototype: PrototypeSettings = PrototypeSettings()
+    rival: RivalSettings = RivalSettings()
     base: BaseSchedule = BaseSchedule()
     session: SessionSchedule = SessionSchedule()
     adapt: AdaptSettings = AdaptSettings()
@@ -171,16 +179,17 @@ class Config(Settings):
                 ours, theirs = (reduce(getitem, path, settings) for settings in (tree, defaults))
                 if ours[key] == theirs[key]:
                     del ours[key]
-        return tree
+        return {group: settings for group, settings in tree.items() if settings != {}}
 
 
 _ADDED = (
-    *(f"base.{key}" for key in ("losses", "augment.warp", "patches", "finish", "remember")),
+    *(f"base.{key}" for key in ("losses", "augment.warp", "patches", "finish", "remember", "max_epochs")),
+    *(f"rival.{key}" for key in ("shrinkage", "width")),
     *(f"session.{key}" for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin")),
     *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),
 )
 """Settings that format 1 first lacked. Leaving them out of names lets an earlier release's checkpoints resume."""
 
 
-FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "base")
+FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "rival", "base")
 """The settings that a base session uses up: they cannot change afterwards."""

@@ -29,7 +29,7 @@ def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
         reserved = {sample.name for sample in held_out}
         train = [sample for sample in train if sample.name not in reserved]
         listed = listed and [[sample for sample in session if sample.name not in reserved] for session in listed]
-    sessions = listed or drawn_sessions(train, s.base_classes, s.way, s.shot, seed, s.order_seed)
+    sessions = listed or drawn_sessions(train, s.base_classes, s.way, s.shot, seed, s.order_seed, s.pilot_seed)
     sessions = sessions[: 1 if s.then else s.max_sessions]
     sessions[0] = draw(sessions[0], s.base_images, "base")
 

@@ -34,7 +34,7 @@ def read_parts(name: str, root: Path | None, part: str) -> Parts:
         raise ValueError(f"the data set {name!r} needs --data DIR")
     if not root.is_dir():
         raise ValueError(f"--data {root} is not a folder")
-    for folder in (root, root / "cifar-100-python", root / "CUB_200_2011", root / "miniimagenet"):
+    for folder in (root, root / "cifar-100-python", root / "CUB_200_2011", root / "miniimagenet", root / "imagenet-r"):
         if (folder / "train").is_dir():
             if part == "test" or (folder / part).is_dir():
                 return Parts(class_folders(folder / "train"), class_folders(folder / part))

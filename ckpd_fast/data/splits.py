@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import normal
 from ckpd_fast.text import numbered_lines
@@ -30,14 +32,22 @@ def draw(samples: list[Sample], count: int | None, seed: int | str) -> list[Samp
 
 
 def drawn_sessions(
-    train: list[Sample], base_classes: int, way: int, shot: int, seed: int, order_seed: int | None
+    train: list[Sample],
+    base_classes: int,
+    way: int,
+    shot: int | None,
+    seed: int,
+    order_seed: int | None,
+    pilot_seed: int | None = None,
 ) -> list[list[Sample]]:
-    """All images of the first `base_classes` classes, then `shot` images of `way` classes at a time."""
+    """All images of the first `base_classes` classes, then `shot` images, or all, of `way` classes at a time."""
     groups = list(by_class(train).values())
     if base_classes > len(groups):
         raise ValueError(f"data.base_classes is {base_classes}, but the data has {len(groups)} classes")
     if order_seed is not None:
         random.Random(order_seed).shuffle(groups)
+    elif pilot_seed is not None:
+        groups = [groups[number] for number in np.random.RandomState(pilot_seed).permutation(len(groups))]
     starts = range(base_classes, len(groups), way)
     novel = [draw([sample for group in groups[i : i + way] for sample in group], shot, seed) for i in starts]
     return [[sample for group in groups[:base_classes] for sample in group], *novel]

@@ -147,3 +147,15 @@ def test_the_standard_lists(tmp_path, name, layout, classes):
     sessions = load(tmp_path, splits=str(folder)).sessions
     assert list(map(len, sessions)) == list(map(len, lists))
     assert [len({sample.label for sample in session}) for session in sessions] == classes
+
+
+def test_imagenet_r_has_all_images_of_each_class_in_pilots_order(tmp_path):
+    from ckpd_fast.config.loading import load_config
+    from tests.tiny import write_classes
+
+    for part, count in (("train", 7), ("test", 1)):
+        write_classes(tmp_path / "imagenet-r" / part, [f"n{number:02}" for number in range(100)], count)
+    sessions = load_benchmark(load_config("imagenet-r", {"data.root": str(tmp_path)}).data, 0).sessions
+    assert [len(session) for session in sessions] == [140] * 5
+    # The order of 100 classes that iCaRL's seed, 1993, gives.
+    assert list(dict.fromkeys(sample.label for sample in sessions[0]))[:5] == ["n68", "n56", "n78", "n08", "n23"]

@@ -6,6 +6,7 @@ from ckpd_fast.config.schema import Config
 from ckpd_fast.models.heads.etf import EtfHead
 from ckpd_fast.models.heads.head import ClassStatistics, Head, Targets
 from ckpd_fast.models.heads.prototype import PrototypeHead
+from ckpd_fast.models.heads.rivals import Fecam, Ranpac, SimpleCil
 from ckpd_fast.registry import Registry
 
 __all__ = ["HEADS", "ClassStatistics", "EtfHead", "Head", "PrototypeHead", "Targets", "register_head"]
@@ -15,6 +16,9 @@ HEADS: Registry[Callable[[Config, int, int], Head]] = Registry(
     {
         "etf": lambda config, grid, width: EtfHead(config.etf, grid, width),
         "prototype": lambda config, grid, width: PrototypeHead(config.prototype, width),
+        "simplecil": lambda config, grid, width: SimpleCil(config, width),
+        "fecam": lambda config, grid, width: Fecam(config, width),
+        "ranpac": lambda config, grid, width: Ranpac(config, width),
     },
 )
 

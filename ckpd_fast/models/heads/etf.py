@@ -1,5 +1,7 @@
 """The paper's head: the Mamba projector, then cosines to a fixed simplex equiangular tight frame."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -36,6 +38,15 @@ class EtfHead(Head):
         if self.incremental and self.projector.incremental is None:
             self.projector.add_incremental_branch()
             self.couples_rows = any((s.suppress_base, s.excite_novel, s.separate))
+
+    def keep(self, kept: Tensor) -> None:
+        # A forgotten class's vertex goes, since the projector still leads its images there.
+        self.frame = torch.cat([self.frame[kept], self.frame[self.classes :]])
+        super().keep(kept)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        self.frame = self.frame.new_empty(len(state.get(f"{prefix}frame", self.frame)), self.settings.width)
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def summarise(self, tokens: Tensor) -> Tensor:
         return tokens[:, 1:].unflatten(1, self.summary_shape[:2]).float()

@@ -25,6 +25,8 @@ class ClassStatistics(NamedTuple):
     """The within-class covariance of the summaries, when they are vectors and it was asked for: the newest classes'."""
     share: float = 1.0
     """How much `scatter` should count against that of all earlier sessions together."""
+    rows: tuple[Tensor, Tensor] | None = None
+    """For a head that `reads_rows`, once a session, after its training: its images' summaries and their classes."""
 
 
 class Head(nn.Module, ABC):
@@ -35,6 +37,8 @@ class Head(nn.Module, ABC):
     """Whether `batch_loss` is in use."""
     reads_grid = True
     """Whether `summarise` needs every patch in its place, so that `base.patches` cannot leave any out."""
+    reads_rows = False
+    """Whether `fit` needs the summary of each image, not only their means and scatter."""
     stochastic = True
     """Whether its loss may draw from torch's default generator, which each step then has to seed."""
 
@@ -42,15 +46,23 @@ class Head(nn.Module, ABC):
         super().__init__()
         self.classes = 0
         self.base_classes = 0
+        self.sessions = 0
 
     @property
     def incremental(self) -> bool:
-        return self.classes > self.base_classes
+        return self.sessions > 1
 
     def grow(self, new: int) -> None:
-        """Make room for a session's classes."""
+        """Make room for a session's classes. There may be none."""
         self.classes += new
-        self.base_classes = self.base_classes or new
+        self.base_classes = self.base_classes if self.sessions else new
+        self.sessions += 1
+
+    def keep(self, kept: Tensor) -> None:
+        """Drop every class but these, which ascend. A head that can forget extends this."""
+        if type(self).keep is Head.keep:
+            raise ValueError(f"the head {type(self).__name__} cannot forget a class: it has no method keep")
+        self.classes, self.base_classes = len(kept), int((kept < self.base_classes).sum())
 
     @abstractmethod
     def summarise(self, tokens: Tensor) -> Tensor:
@@ -75,6 +87,10 @@ class Head(nn.Module, ABC):
     def fit(self, statistics: ClassStatistics) -> None:
         """Take in the statistics of all classes so far."""
 
+    def left_out(self, summaries: Tensor, labels: Tensor, statistics: ClassStatistics) -> Tensor:
+        """The scores of training images, as nearly as the head can tell them for images that it had never seen."""
+        return self(summaries)
+
     def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
-        """How far apart the newest classes already are, from their own images. None if the head cannot tell."""
+        """How far apart a session's classes already are, from their own images. None if the head cannot tell."""
         return None

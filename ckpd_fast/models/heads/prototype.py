@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from ckpd_fast.config.schema import PrototypeSettings
 from ckpd_fast.models.heads.head import ClassStatistics, Head, Targets
 
+_FEWEST = 3
+
 
 class PrototypeHead(Head):
     """cos((f − centre) Σ^(−1/2), prototype), with Σ = S + shrinkage · (S's mean eigenvalue) · I.
@@ -41,7 +43,17 @@ class PrototypeHead(Head):
     def summarise(self, tokens: Tensor) -> Tensor:
         return F.normalize(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1).float(), dim=1)
 
+    def keep(self, kept: Tensor) -> None:
+        super().keep(kept)
+        self.prototypes, self.gains = (
+            nn.Parameter(self.prototypes.detach()[kept], requires_grad=False),
+            self.gains[kept],
+        )
+
     def forward(self, summaries: Tensor) -> Tensor:
+        return self._cosines(summaries)
+
+    def _cosines(self, summaries: Tensor) -> Tensor:
         with torch.autocast(summaries.device.type, enabled=False):
             features = F.normalize((summaries - self.centre) @ self.whitening, dim=1)
             return features @ F.normalize(self.prototypes, dim=1).T * self.gains
@@ -51,21 +63,36 @@ class PrototypeHead(Head):
         return [] if self.incremental else [([self.prototypes], 1.0)]
 
     def row_losses(self, summaries: Tensor, targets: Targets) -> tuple[Tensor, None]:
-        log_p = F.log_softmax(self.settings.temperature * self(summaries), dim=1)
+        log_p = F.log_softmax(self.settings.temperature * self._cosines(summaries), dim=1)
         return -(log_p.gather(1, targets.labels) * targets.shares).sum(1), None
 
     @torch.no_grad()
     def fit(self, statistics: ClassStatistics) -> None:
-        means, counts, scatter, share = statistics
-        self.centre = means[: self.base_classes].mean(0)
+        means, counts, scatter, share, _ = statistics
+        if self.base_classes < _FEWEST:
+            # So few classes cannot be their own centre: one alone would have no direction left.
+            self.centre = means.mean(0) * (1 - 1 / len(means))
+        elif not self.incremental:
+            self.centre = means.mean(0)
         if scatter is not None:
             self._whiten(scatter, share)
         prototypes = (means - self.centre) @ self.whitening
-        # A mean of n images is longer than the true one by noise/n in its square, which lowers all of its cosines.
-        squares = prototypes.square().sum(1).clamp(min=1e-12)
-        signal = 1 - self.settings.debias * self.noise / (counts * squares)
-        self.gains = signal.clamp(min=0.25).rsqrt()
+        self.gains = self._gains(prototypes, counts)
         self.prototypes.copy_(F.normalize(prototypes, dim=1))
+
+    def _gains(self, prototypes: Tensor, counts: Tensor) -> Tensor:
+        """A mean of n images is longer than the true one by noise/n in its square, which lowers all of its cosines."""
+        squares = prototypes.square().sum(1).clamp(min=1e-12)
+        return (1 - self.settings.debias * self.noise / (counts * squares)).clamp(min=0.25).rsqrt()
+
+    @torch.no_grad()
+    def left_out(self, summaries: Tensor, labels: Tensor, statistics: ClassStatistics) -> Tensor:
+        """Each image is taken out of its own class's mean. A class of one image has none left, and keeps its score."""
+        counts = statistics.counts[labels]
+        rest = torch.lerp(statistics.means[labels], summaries, torch.where(counts > 1, -1 / (counts - 1), 0)[:, None])
+        points, prototypes = ((x - self.centre) @ self.whitening for x in (summaries, rest))
+        own = F.cosine_similarity(points, prototypes) * self._gains(prototypes, (counts - 1).clamp(min=1))
+        return self(summaries).scatter(1, labels[:, None], own[:, None])
 
     @torch.no_grad()
     def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
@@ -74,11 +101,10 @@ class PrototypeHead(Head):
         A session of one class is set against the old ones. Classes of one image have no rest to compare with.
         """
         points = (summaries - self.centre) @ self.whitening
-        first = int(labels.min())
-        own = labels - first
-        sums = points.new_zeros(self.classes - first, points.shape[1]).index_add_(0, own, points)
+        present, own = labels.unique(return_inverse=True)
+        sums = points.new_zeros(len(present), points.shape[1]).index_add_(0, own, points)
         if len(sums) == 1:
-            rivals = F.normalize(points, dim=1) @ self.prototypes[:first].T
+            rivals = (F.normalize(points, dim=1) @ self.prototypes.T).index_fill(1, present, -1.0)
         else:
             rivals = (F.normalize(points, dim=1) @ F.normalize(sums, dim=1).T).scatter(1, own[:, None], -1.0)
         leads = F.cosine_similarity(points, sums[own] - points) - rivals.amax(1)
