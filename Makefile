@@ -4,13 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench bench-quick docs offline
+.PHONY: demo test test-lowest lint bench bench-quick docs offline
 
 demo: $(VENV)/.installed
 	$(BIN)/ckpd run demo --overwrite
 
 test: $(VENV)/.dev $(VENV)/references
 	$(BIN)/pytest $(ARGS)
+
+test-lowest: .venv-lowest/pins.txt
+	PIP_CONSTRAINT=$(abspath $<) $(MAKE) .venv-lowest/.dev .venv-lowest/references VENV=.venv-lowest
+	$(MAKE) test VENV=.venv-lowest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -45,3 +49,7 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
 $(VENV)/references: | $(VENV)/.dev
 	-MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE \
 	$(BIN)/pip install --no-cache-dir --no-deps --no-build-isolation --target $@ mamba-ssm causal-conv1d
+
+.venv-lowest/pins.txt: pyproject.toml
+	mkdir -p $(@D)
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $@
