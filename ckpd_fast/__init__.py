@@ -1,25 +1,26 @@
 """Teach a pretrained model new classes from a few images, without forgetting the old ones."""
 
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ckpd_fast import ops
-from ckpd_fast.adapt import (
-    Plan,
-    Statistics,
-    adapter_parameters,
-    calibrate,
-    decompose,
-    disabled,
-    eject,
-    inject,
-    load_adapter,
-    merge,
-    save_adapter,
-)
-from ckpd_fast.mamba import patch_mamba, unpatch_mamba
-
 if TYPE_CHECKING:
+    from ckpd_fast import ops
+    from ckpd_fast.adapt import (
+        Plan,
+        Statistics,
+        adapter_parameters,
+        calibrate,
+        decompose,
+        disabled,
+        eject,
+        inject,
+        load_adapter,
+        merge,
+        save_adapter,
+    )
     from ckpd_fast.learner import Learner
+    from ckpd_fast.mamba import patch_mamba, unpatch_mamba
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,11 +41,22 @@ __all__ = [
     "unpatch_mamba",
 ]
 
+_HOMES = {"Learner": "learner", "patch_mamba": "mamba", "unpatch_mamba": "mamba"}
+
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: those who only want the ops should not pay for Pillow and pydantic.
-    if name == "Learner":
-        from ckpd_fast.learner import Learner
-
-        return Learner
+    # Loaded on first use: `ckpd info` should not pay for torch, nor users of the ops for Pillow and pydantic.
+    if name in ("ops", "adapt"):
+        return import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'adapt')}"), name)
     raise AttributeError(f"module 'ckpd_fast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# A program that has torch may go on to `torch.ops.ckpd_fast`, which this import fills.
+if "torch" in sys.modules:
+    import_module(f"{__name__}.ops")

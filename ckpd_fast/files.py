@@ -1,5 +1,7 @@
 """The two stored forms, safetensors with a JSON header and plain JSON: versioned, and replaced atomically."""
 
+from __future__ import annotations
+
 import json
 import os
 import shutil
@@ -7,12 +9,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -61,7 +63,7 @@ def check_name(path: PathLike) -> None:
 def kind_of(path: Path) -> str | None:
     """The kind of a safetensors file of ours; None for any other file."""
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             return (file.metadata() or {}).get("kind")
     except (SafetensorError, OSError):
         return None
@@ -81,6 +83,8 @@ def _check_version(path: PathLike, version: object) -> None:
 
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    from safetensors.torch import save_file  # `ckpd info` reads JSON through this module, without torch
+
     check_name(path)
     metadata = {"kind": kind, "format_version": str(FORMAT_VERSION), "header": json.dumps(header)}
     with replacing(Path(path)) as draft:
@@ -97,7 +101,7 @@ def read(path: PathLike, kind: str, build: Callable[[Any, dict[str, Tensor]], T]
         if metadata.get("kind") != kind:
             raise ValueError(f"{path} is not a {kind} file")
         _check_version(path, metadata.get("format_version"))
-        tensors = {key: file.get_tensor(key).to(torch.device("cpu"), copy=True) for key in file.keys()}  # noqa: SIM118
+        tensors = {key: file.get_tensor(key).to("cpu", copy=True) for key in file.keys()}  # noqa: SIM118
         return build(json.loads(metadata["header"]), tensors)
 
 

@@ -1,7 +1,8 @@
 """A classifier that keeps learning."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,10 +20,12 @@ from ckpd_fast.files import PathLike
 from ckpd_fast.state import State, initial_state
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.export import export
-from ckpd_fast.training import scoring, session
+from ckpd_fast.storage.manifest import describe
+from ckpd_fast.training import edits, scoring, session
 from ckpd_fast.training.admission import check_names
+from ckpd_fast.training.answers import answers
 from ckpd_fast.training.events import Callback, Reporter
-from ckpd_fast.training.scoring import Evaluation, Prediction
+from ckpd_fast.training.scoring import Evaluation
 
 
 class Learner:
@@ -49,7 +52,10 @@ class Learner:
     @classmethod
     def load(cls, folder: PathLike, settings: Mapping[str, Any] | None = None) -> Self:
         """Open a model folder. `settings` may change `seed`, `session.*`, `adapt.*` and `runtime.*`."""
-        state = model_folder.load(Path(folder), "cpu")
+        return cls._opened(model_folder.load(Path(folder), "cpu"), settings)
+
+    @classmethod
+    def _opened(cls, state: State, settings: Mapping[str, Any] | None) -> Self:
         config = override(state.config, settings or {})
         changed = differences(state.config.model_dump(), config.model_dump())
         if fixed := [key for key in changed if key.partition(".")[0] in FIXED_BY_BASE]:
@@ -84,6 +90,7 @@ class Learner:
         callback: Callback | None = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
+        extend: bool = False,
     ) -> dict[str, Any]:
         """Learn the classes in `data` and return the session's record. If it raises, the learner is as it was.
 
@@ -94,31 +101,53 @@ class Learner:
             callback: Called with a dict for each step, for progress, and for the finished session.
             checkpoint: A file that holds the state of training while the session runs.
             resume: Continue from `checkpoint`. If the latest session already learned these images, do nothing.
+            extend: Let `data` hold more images of known classes too. Otherwise a known name is an error.
         """
         path = None if checkpoint is None else Path(checkpoint)
-        self._state = session.learn(self._state, labelled(data, class_names), callback, path, resume)
+        self._state = session.learn(self._state, labelled(data, class_names), callback, path, resume, extend)
         return self.sessions[-1]
 
-    def predict(self, images: Any, top_k: int = 1) -> list[Prediction]:
-        """The `top_k` best classes of each image, best first, image after image.
+    def forget(self, names: str | Sequence[str]) -> None:
+        """Remove classes, with their stored images and statistics. What training put into the backbone stays."""
+        self._require_classes()
+        self._state = edits.forget(self._state, [names] if isinstance(names, str) else list(names))
 
-        `images` is a file, a folder or an image, or any iterable of these, such as a (batch, C, H, W) tensor.
+    def rename(self, old: str, new: str) -> None:
+        self._require_classes()
+        self._state = edits.rename(self._state, old, new)
+
+    def info(self) -> dict[str, Any]:
+        """What `ckpd info --json` prints: `classes`, `images`, `sessions`, `backbone`, `bytes` and more."""
+        state, model = self._state, self._state.classifier
+        facts = describe(
+            self.sessions, model.memory.counts.tolist(), vars(model.backbone.spec), state.config.model_dump()
+        )
+        return facts | {"bytes": sum(tensor.nbytes for tensor in model.state_dict().values())}
+
+    def predict(
+        self, images: Any, top_k: int = 1, *, probability: bool = False, unknown: bool = False, skip_bad: bool = False
+    ) -> list[Any]:
+        """A `Prediction(image, label, score)` for the `top_k` best classes of each image, best first.
+
+        Args:
+            images: A file, a folder, an image, a file's bytes or an open file; or any iterable of these, such as a
+                (batch, C, H, W) tensor.
+            probability: Add a fourth field, the calibrated `probability`.
+            unknown: Give an image that fits no class a single prediction, whose label is empty.
+            skip_bad: Name an image that cannot be read in a warning, and go on.
         """
+        return list(self.stream(images, top_k, probability=probability, unknown=unknown, skip_bad=skip_bad))
+
+    def stream(
+        self, images: Any, top_k: int = 1, *, probability: bool = False, unknown: bool = False, skip_bad: bool = False
+    ) -> Iterator[Any]:
+        """As `predict`, one prediction at a time, in constant memory."""
         if top_k < 1:
             raise ValueError(f"top_k: expected at least 1, got {top_k}")
-        single = isinstance(images, str | Path | Image.Image) or getattr(images, "ndim", 4) < 4
-        samples, classes = unlabelled([images] if single else images), self.classes
         self._require_classes()
-        state, predictions = self._state, []
-        prepare, chunks = (
-            state.classifier.backbone.preprocess,
-            runtime.chunks(len(samples), scoring.chunk_size(state)),
-        )
-        for chunk, scores in scoring.score_chunks(state, lambda chunk: prepare.batch(samples[chunk]), chunks):
-            values, numbers = (part.tolist() for part in scores.topk(min(top_k, len(classes))))
-            for sample, row, best in zip(samples[chunk], values, numbers, strict=True):
-                predictions += [Prediction(sample.name, classes[n], v) for v, n in zip(row, best, strict=True)]
-        return predictions
+        single = isinstance(images, str | os.PathLike | Image.Image | bytes | bytearray | memoryview)
+        single = single or hasattr(images, "read") or getattr(images, "ndim", 4) < 4
+        return answers(self._state, unlabelled([images] if single else images), top_k, probability, unknown, skip_bad)
 
     def evaluate(self, data: Any, *, class_names: Sequence[str] | None = None) -> Evaluation:
         """Accuracy on `data`, which is as for `learn`. It may hold any of the known classes."""

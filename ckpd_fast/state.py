@@ -46,3 +46,8 @@ def initial_state(config: Config) -> State:
             rule = (backbone.spec.crop_rule or "floor").removeprefix("squash ")
             backbone.spec = replace(backbone.spec, crop_fraction=settings.crop, crop_rule=rule)
         return State(config, assemble(backbone, config).to(device))
+
+
+def lineage(history: list[dict[str, Any]]) -> list[str]:
+    """The names of all that has happened to a model: each session, then the edits that followed it."""
+    return [name for record in history for name in (record["id"], *record.get("edits", ()))]

@@ -1,6 +1,7 @@
-"""One session on a model folder, which holds the last good model whenever the process stops."""
+"""Sessions and edits on a model folder, which holds the last good model whenever the process stops."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,21 +47,51 @@ def train(
 
 
 def learn(
-    images: Path, folder: Path, settings: Mapping[str, Any], *, resume: bool, callback: Callback | None
+    images: Path,
+    folder: Path,
+    settings: Mapping[str, Any],
+    *,
+    resume: bool,
+    callback: Callback | None,
+    extend: bool = False,
+    out: Path | None = None,
 ) -> Learner:
-    """One more session, in place."""
+    """One more session, in place or into `out`."""
     samples = class_folders(images)
-    runtime.on_leader(
-        lambda: model_folder.read_manifest(folder)
-    )  # before the lock, which would create a mistyped folder
+    # Before the lock, which would create a mistyped folder.
+    runtime.on_leader(lambda: model_folder.read_manifest(folder))
+    out = folder if out is None or out.resolve() == folder.resolve() else out
+    with model_folder.claimed(out):
+        done = out != folder and runtime.on_leader(lambda: model_folder.holds_model(out))
+        if done and not resume:
+            raise FileExistsError(f"{out} already holds a model; pass another --out, or learn into it in place")
+        return _teach(Learner.load(folder, settings), samples, out, resume, False, callback, extend)
+
+
+@contextmanager
+def editing(folder: Path) -> Iterator[Learner]:
+    """The model, which is saved when the block ends without an error."""
+    model_folder.read_manifest(folder)
     with model_folder.claimed(folder):
-        return _teach(Learner.load(folder, settings), samples, folder, resume, False, callback)
+        yield (learner := Learner.load(folder, {"runtime.device": "cpu"}))
+        learner.save(folder)
+
+
+def for_scoring(folder: Path, settings: Mapping[str, Any]) -> Learner:
+    """A learner that opens sooner than `Learner.load`'s, and can only predict and evaluate."""
+    return Learner._opened(model_folder.load(folder, "cpu", scoring_only=True), settings)
 
 
 def _teach(
-    learner: Learner, samples: Any, folder: Path, resume: bool, overwrite: bool, callback: Callback | None
+    learner: Learner,
+    samples: Any,
+    folder: Path,
+    resume: bool,
+    overwrite: bool,
+    callback: Callback | None,
+    extend: bool = False,
 ) -> Learner:
-    learner.learn(samples, callback=callback, checkpoint=folder / model_folder.CHECKPOINT, resume=resume)
+    learner.learn(samples, callback=callback, checkpoint=folder / model_folder.CHECKPOINT, resume=resume, extend=extend)
     learner.save(folder, overwrite=overwrite)
     model_folder.drop_checkpoint(folder)
     return learner

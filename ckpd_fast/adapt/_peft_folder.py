@@ -26,7 +26,7 @@ from ckpd_fast.text import read_text
 _CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 # So many numbers of a layer's fingerprint tell the checkpoint that an adapter belongs to.
 _SKETCH = 32
-# Earlier versions of PEFT applied the LoRA of `nn.MultiheadAttention`'s output twice, so their files count double there.
+# Earlier versions applied the LoRA of `nn.MultiheadAttention`'s output twice, so their files count double there.
 _PEFT_VERSION = (0, 22, 0)
 
 

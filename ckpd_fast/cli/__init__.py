@@ -1,4 +1,7 @@
-"""The `ckpd` command: argument parsing and printing only."""
+"""The `ckpd` command: argument parsing and printing only.
+
+Each command imports what it needs when it runs, so that `--help` and `info` never wait for torch.
+"""
 
 import importlib
 import io
@@ -7,7 +10,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from ckpd_fast.cli import benchmarks, diagnostics, own_data
@@ -24,6 +26,9 @@ for command in (
     benchmarks.report,
     own_data.train,
     own_data.learn,
+    own_data.forget,
+    own_data.rename,
+    own_data.info,
     own_data.predict,
     own_data.evaluate,
     own_data.export,
@@ -56,7 +61,9 @@ def main(arguments: list[str] | None = None) -> None:
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="ckpd")
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
         sys.exit("error: the device ran out of memory; lower runtime.micro_batch or runtime.cache_mb with --set")
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("CKPD_TRACEBACK"):

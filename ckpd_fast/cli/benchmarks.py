@@ -2,18 +2,16 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ckpd_fast import runtime
 from ckpd_fast.cli import console, options
-from ckpd_fast.config.loading import load_config, parse_value, preset_names
-from ckpd_fast.config.schema import Config
-from ckpd_fast.experiments import run as runs
-from ckpd_fast.experiments import sweep as sweeps
-from ckpd_fast.report import tables
-from ckpd_fast.report.groups import Group, group_runs
+from ckpd_fast.config.names import preset_names
+
+if TYPE_CHECKING:
+    from ckpd_fast.config.schema import Config
+    from ckpd_fast.report.groups import Group
 
 
 class Part(StrEnum):
@@ -49,6 +47,10 @@ def run(
     tensorboard: options.TensorBoard = None,
 ) -> None:
     """Run all sessions of a benchmark, and write results.json, report.html and the model."""
+    from ckpd_fast import runtime
+    from ckpd_fast.experiments import run as runs
+    from ckpd_fast.report.groups import group_runs
+
     config = _config(preset, data, splits, then, eval, seed, set, device)
     out = out or Path("runs") / config.name
     with runtime.process_group(config.runtime.device):
@@ -73,6 +75,10 @@ def sweep(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Run every combination of some settings from one base session, and compare the runs."""
+    from ckpd_fast import runtime
+    from ckpd_fast.config.loading import parse_value
+    from ckpd_fast.experiments import sweep as sweeps
+
     config = _config(preset, data, splits, then, eval, seed, set, device)
     grid = {key: parse_value(f"[{values}]") for key, values in (options.split_pair("--vary", pair) for pair in vary)}
     out = out or Path("runs") / f"{config.name}-sweep"
@@ -91,6 +97,9 @@ def report(
     out: Annotated[Path, Option(metavar="DIR")] = Path("report"),
 ) -> None:
     """Compare runs in one page, and as Markdown, CSV and LaTeX tables. Seeds of one setting are averaged."""
+    from ckpd_fast.experiments import run as runs
+    from ckpd_fast.report.groups import group_runs
+
     _publish(group_runs({str(path): runs.read_results(path) for path in run}), out, with_tables=True)
 
 
@@ -103,7 +112,9 @@ def _config(
     seed: int | None,
     pairs: list[str] | None,
     device: str | None,
-) -> Config:
+) -> "Config":
+    from ckpd_fast.config.loading import load_config
+
     flags = {
         "data.root": data,
         "data.splits": splits,
@@ -114,8 +125,8 @@ def _config(
     return load_config(preset, options.settings(pairs, device, flags))
 
 
-def _publish(groups: list[Group], out: Path, with_tables: bool) -> None:
-    from ckpd_fast.report import page  # matplotlib takes a second to load
+def _publish(groups: list["Group"], out: Path, with_tables: bool) -> None:
+    from ckpd_fast.report import page, tables
 
     page.write_page(groups, out / "report.html")
     if with_tables:

@@ -1,19 +1,21 @@
 """Tables on stdout, and progress on stderr and in TensorBoard."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rich.table
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ckpd_fast import runtime
 from ckpd_fast.report.formats import Table
-from ckpd_fast.training.events import Callback
+
+if TYPE_CHECKING:
+    from ckpd_fast.training.events import Callback
 
 
 def show(table: Table, *, figures: bool = True) -> None:
@@ -26,6 +28,8 @@ def show(table: Table, *, figures: bool = True) -> None:
 
 
 def say(message: str) -> None:
+    from ckpd_fast import runtime
+
     if runtime.rank() == 0:
         print(message, file=sys.stderr, flush=True)
 
@@ -33,6 +37,10 @@ def say(message: str) -> None:
 @contextmanager
 def watching(tensorboard: Path | None) -> Iterator[Callback | None]:
     """A callback that draws a bar on a terminal, and writes a few lines to a log."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    from ckpd_fast import runtime
+
     if runtime.rank():
         yield None
         return

@@ -7,18 +7,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ckpd_fast import ops, runtime
 from ckpd_fast.cli import console, options
-from ckpd_fast.experiments import profiling
-from ckpd_fast.experiments.environment import describe
-from ckpd_fast.ops import selfcheck
-from ckpd_fast.ops.bridges import libraries
 from ckpd_fast.report.formats import Table
-from ckpd_fast.training.adaptation import layer_name
 
 
 def doctor(device: options.Device = None) -> None:
     """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong."""
+    from ckpd_fast import runtime
+    from ckpd_fast.experiments.environment import describe
+    from ckpd_fast.ops import selfcheck
+    from ckpd_fast.ops.bridges import libraries
+
     place = runtime.pick_device(device or "auto")
     facts = describe(place)
     rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
@@ -55,6 +54,11 @@ def profile(
     plot: Annotated[Path | None, Option(metavar="FILE", help="Plot each layer's spectrum and ASR.")] = None,
 ) -> None:
     """Print the time, throughput and memory of each stage of the method."""
+    from ckpd_fast import ops, runtime
+    from ckpd_fast.experiments import profiling
+    from ckpd_fast.experiments.environment import describe
+    from ckpd_fast.training.adaptation import layer_name
+
     place = runtime.pick_device(device or "auto")
     if shape:
         work = profiling.of_shapes(shape, repeat, images, tokens)

@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ckpd_fast.config.loading import parse_value
-
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, such as adapt.rank=64. Repeatable.")
 ]
@@ -26,6 +24,8 @@ def split_pair(option: str, text: str) -> tuple[str, str]:
 
 def settings(pairs: list[str] | None, device: str | None, flags: dict[str, Any] | None = None) -> dict[str, Any]:
     """The `--set` pairs, then the flags that were given, under dotted keys."""
+    from ckpd_fast.config.loading import parse_value
+
     typed = {key: parse_value(value) for key, value in (split_pair("--set", pair) for pair in pairs or [])}
     named = {"runtime.device": device} | (flags or {})
     return typed | {key: value for key, value in named.items() if value is not None}

@@ -1,16 +1,16 @@
-"""`ckpd train`, `learn`, `predict`, `evaluate` and `export`."""
+"""The commands of a model's life, from `ckpd train` to `ckpd export`."""
 
 import dataclasses
 import json
+import textwrap
+import warnings
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ckpd_fast import runtime, teach
 from ckpd_fast.cli import console, options
-from ckpd_fast.learner import Learner
 from ckpd_fast.report.formats import Table, csv_text, figure
 
 
@@ -20,6 +20,7 @@ class Format(StrEnum):
 
 
 Model = Annotated[Path, Argument(help="A model folder.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Folder = Annotated[Path, Argument(help="One folder of images for each class.")]
 
 
@@ -35,6 +36,8 @@ def train(
     tensorboard: options.TensorBoard = None,
 ) -> None:
     """Learn the first classes: the base session."""
+    from ckpd_fast import runtime, teach
+
     settings = options.settings(set, device, {"seed": seed})
     with runtime.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
         learner = teach.train(folder, out, preset, settings, resume=resume, overwrite=overwrite, callback=callback)
@@ -48,12 +51,62 @@ def learn(
     device: options.Device = None,
     resume: options.Resume = False,
     tensorboard: options.TensorBoard = None,
+    extend: Annotated[bool, Option("--extend", help="Let the folder hold more images of known classes too.")] = False,
+    out: Annotated[Path | None, Option(metavar="MODEL", help="Write there, and leave the original as it is.")] = None,
 ) -> None:
-    """Add classes from a few images each: one more session, in place."""
+    """Add classes from a few images each: one more session."""
+    from ckpd_fast import runtime, teach
+
     settings = options.settings(set, device)
-    with runtime.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
-        learner = teach.learn(folder, model, settings, resume=resume, callback=callback)
-        console.say(f"{model} knows {len(learner.classes)} classes")
+    with runtime.process_group(settings.get("runtime.device", "auto")):
+        with console.watching(tensorboard) as callback:
+            learner = teach.learn(folder, model, settings, resume=resume, callback=callback, extend=extend, out=out)
+        record = learner.sessions[-1]
+        console.say(_account(record))
+        for pair in record.get("confusable", ()):
+            console.say(f"{pair['class']} is easily confused with {pair['with']}")
+        console.say(f"{out or model} knows {len(learner.classes)} classes")
+
+
+def _account(record: dict[str, Any]) -> str:
+    lists = (("learned", record["new_classes"]), ("extended", record.get("extended_classes")))
+    taught = " and ".join(f"{verb} {', '.join(names)}" for verb, names in lists if names)
+    how = f"in {record['steps']} steps with {len(record['layers'])} adapters" if record["steps"] else "without training"
+    return f"{taught} from {record['images']} images, {how}"
+
+
+def forget(model: Model, names: Annotated[list[str], Argument(metavar="CLASS...")]) -> None:
+    """Remove classes, with their stored images and statistics."""
+    from ckpd_fast import teach
+
+    with teach.editing(model) as learner:
+        learner.forget(names)
+    console.say(f"{model} knows {len(learner.classes)} classes")
+
+
+def rename(model: Model, old: str, new: str) -> None:
+    """Give a class another name."""
+    from ckpd_fast import teach
+
+    with teach.editing(model) as learner:
+        learner.rename(old, new)
+    console.say(f"{old} is now {new}")
+
+
+def info(model: Model, as_json: AsJson = False) -> None:
+    """Print a model's classes with their image counts, its sessions, its backbone and its size."""
+    from ckpd_fast.storage.manifest import read_info
+
+    facts = read_info(model)
+    if as_json:
+        print(json.dumps(facts, indent=1))
+        return
+    print(f"{facts['backbone']} at {facts['image_size']} px, {facts['head']} head, recipe {facts['recipe']}")
+    print(f"{len(facts['classes']):,} classes, {facts['bytes'] / 1e6:.1f} MB")
+    for number, record in enumerate(facts["sessions"]):
+        extended = "".join(f", more of {name}" for name in record["extended_classes"])
+        print(f"\nSession {number}: {record['images']} images, {record['steps']} steps{extended}")
+        print("".join(f"{facts['images'][name]:>8}  {name}\n" for name in record["new_classes"]), end="")
 
 
 def predict(
@@ -63,29 +116,48 @@ def predict(
     format: Format = Format.csv,
     set: options.Set = None,
     device: options.Device = None,
+    probability: Annotated[bool, Option("--probability", help="Add the calibrated probability.")] = False,
+    unknown: Annotated[bool, Option("--unknown", help="Leave the label empty where no class fits.")] = False,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Name an image that cannot be read, and go on.")] = False,
 ) -> None:
     """Print path, label and score for each image."""
-    predictions = Learner.load(model, options.settings(set, device)).predict(path, top_k)
-    if format == Format.json:
-        rows = [{"path": image, "label": label, "score": score} for image, label, score in predictions]
-        print(json.dumps(rows, indent=1))
-    else:
-        cells = [(image, label, f"{score:.4f}") for image, label, score in predictions]
-        print(csv_text([("path", "label", "score"), *cells]), end="")
+    from ckpd_fast import teach
+
+    learner = teach.for_scoring(model, options.settings(set, device))
+    header = ("path", "label", "score", "probability")[: 3 + probability]
+    opening, closing = ("[\n", "\n]\n") if format == Format.json else (csv_text([header]), "")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "skipped")
+        warnings.showwarning = lambda message, *_, **__: console.say(str(message))
+        # The opening waits for the first row, so that an error prints nothing else.
+        before = opening
+        for row in learner.stream(path, top_k, probability=probability, unknown=unknown, skip_bad=skip_bad):
+            if format == Format.json:
+                print(
+                    before,
+                    textwrap.indent(json.dumps(dict(zip(header, row, strict=True)), indent=1), " "),
+                    sep="",
+                    end="",
+                )
+            else:
+                print(before, csv_text([(*row[:2], *(f"{value:.4f}" for value in row[2:]))]), sep="", end="")
+            before = ",\n" if format == Format.json else ""
+    print(opening * (before == opening), closing, sep="", end="")
 
 
 def evaluate(
     model: Model,
     folder: Folder,
     plot: Annotated[Path, Option(metavar="FILE", help="Where to draw the confusion matrix.")] = Path("confusion.png"),
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
+    as_json: AsJson = False,
     set: options.Set = None,
     device: options.Device = None,
 ) -> None:
     """Print the accuracy on each class and on all, and plot the confusion matrix."""
+    from ckpd_fast import teach
     from ckpd_fast.report import plots
 
-    result = Learner.load(model, options.settings(set, device)).evaluate(folder)
+    result = teach.for_scoring(model, options.settings(set, device)).evaluate(folder)
     if as_json:
         print(json.dumps(dataclasses.asdict(result), indent=1))
     else:
@@ -104,5 +176,7 @@ def export(
     onnx: Annotated[bool, Option("--onnx", help="Also write classifier.onnx.")] = False,
 ) -> None:
     """Write the backbone in its own library's format, and the classifier for use without this package."""
+    from ckpd_fast.learner import Learner
+
     Learner.load(model, {"runtime.device": "cpu"}).export(out, onnx=onnx)
     console.say(f"wrote {out}")

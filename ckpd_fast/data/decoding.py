@@ -1,10 +1,10 @@
 """From a sample to the uint8 square that the backbone sees."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from ckpd_fast.data.pictures import decode
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,28 @@ class Preprocess:
 
     def batch(self, samples: Sequence[Sample]) -> Tensor:
         """(len(samples), 3, size, size) uint8. Pillow releases the GIL, so files decode side by side."""
-        # A user's Dataset is read through a function, and need not be thread-safe.
-        threads = 1 if any(callable(sample.source) for sample in samples) else torch.get_num_threads()
-        with ThreadPoolExecutor(threads) as pool:
-            return torch.stack(list(pool.map(self, samples)))
+        return torch.stack(_each(self, samples))
+
+    def readable(self, samples: Sequence[Sample]) -> tuple[list[Sample], Tensor, list[ValueError]]:
+        """As `batch`, for the samples that decode: those, their pixels, and the errors of the others."""
+
+        def attempt(sample: Sample) -> Tensor | ValueError:
+            try:
+                return self(sample)
+            except ValueError as error:
+                return error
+
+        outcomes = _each(attempt, samples)
+        good = [(sample, found) for sample, found in zip(samples, outcomes, strict=True) if isinstance(found, Tensor)]
+        pixels = torch.stack([found for _, found in good]) if good else torch.empty(0)
+        return [sample for sample, _ in good], pixels, [found for found in outcomes if isinstance(found, ValueError)]
+
+
+def _each(work: Callable[[Sample], T], samples: Sequence[Sample]) -> list[T]:
+    # A user's Dataset is read through a function, and need not be thread-safe.
+    threads = 1 if any(callable(sample.source) for sample in samples) else torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, samples))
 
 
 def check_readable(samples: Sequence[Sample]) -> None:

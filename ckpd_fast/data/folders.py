@@ -1,6 +1,8 @@
 """Samples from class folders, loose files and Python data sets."""
 
 import bisect
+import io
+import os
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,9 +28,10 @@ def normal(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def entries(folder: Path) -> list[Path]:
-    visible = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in _SYSTEM_FOLDERS)
-    return sorted(visible, key=lambda path: normal(path.name))
+def entries(folder: Path) -> Iterator[Path]:
+    names = (path.name for path in folder.iterdir())
+    visible = (name for name in names if not name.startswith(".") and name not in _SYSTEM_FOLDERS)
+    return (folder / name for name in sorted(visible, key=normal))
 
 
 def _suffixes() -> set[str]:
@@ -59,10 +62,11 @@ def _leads_back(link: Path) -> bool:
     return back
 
 
-def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> list[Path]:
+def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> Iterator[Path]:
     """All images at any depth, sorted, without hidden files and the ones that operating systems leave.
 
     A folder that links make reachable twice is read once. `owners` says from which class each one was read.
+    Without it, a broken link is left for the reader to name.
     """
     suffixes, seen = _suffixes(), {} if owners is None else owners
 
@@ -73,12 +77,14 @@ def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> list[Pa
             return
         seen[real] = folder
         for path in entries(current):
-            if _is_folder(path, suffixes):
+            if owners is None and path.suffix.lower() in suffixes and not path.is_dir():
+                yield path
+            elif _is_folder(path, suffixes):
                 yield from () if _leads_back(path) else walk(path)
             elif path.suffix.lower() in suffixes:
                 yield path
 
-    return list(walk(folder))
+    return walk(folder)
 
 
 def class_folders(root: Path) -> list[Sample]:
@@ -97,7 +103,7 @@ def class_folders(root: Path) -> list[Sample]:
                 raise ValueError(
                     f"{root} has two class folders called {normal(path.name)!r}, with accents stored differently"
                 )
-            classes[normal(path.name)] = image_files(path, owners)
+            classes[normal(path.name)] = list(image_files(path, owners))
     if not classes:
         raise ValueError(f"{root} holds no class folders")
     if empty := [str(root / name) for name, files in classes.items() if not files]:
@@ -105,19 +111,29 @@ def class_folders(root: Path) -> list[Sample]:
     return [Sample(file, name, str(file)) for name, files in classes.items() for file in files]
 
 
-def unlabelled(images: Iterable[Any]) -> list[Sample]:
-    """Files, folders of them, and images in memory."""
-    samples = []
+def unlabelled(images: Iterable[Any]) -> Iterator[Sample]:
+    """Files, folders of them, open files, and images in memory, as they are needed."""
     for index, image in enumerate(images):
-        if not isinstance(image, str | Path):
-            samples.append(Sample(image, "", f"#{index}"))
+        if not isinstance(image, str | os.PathLike):
+            name = getattr(image, "name", None) if hasattr(image, "read") else None
+            yield Sample(_content(image), "", name if isinstance(name, str) else f"#{index}")
         elif not Path(image).is_dir():
-            samples.append(Sample(Path(image), "", str(image)))
-        elif files := image_files(Path(image)):
-            samples += [Sample(file, "", str(file)) for file in files]
+            yield Sample(Path(image), "", str(image))
         else:
-            raise ValueError(f"no images in {image}")
-    return samples
+            file = None
+            for file in image_files(Path(image)):
+                yield Sample(file, "", str(file))
+            if file is None:
+                raise ValueError(f"no images in {image}")
+
+
+def _content(image: Any) -> Any:
+    """An open file is read at once, since its owner may close it before its turn."""
+    if isinstance(image, io.TextIOBase):
+        raise TypeError(f"{getattr(image, 'name', 'a file')} is open as text; open it with 'rb'")
+    return (
+        image.read() if hasattr(image, "read") else bytes(image) if isinstance(image, bytearray | memoryview) else image
+    )
 
 
 def labelled(data: Any, class_names: Sequence[str] | None = None) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""From a file, a PIL image, an array or a tensor to an upright 8-bit sRGB picture."""
+"""From a file or its bytes, a PIL image, an array or a tensor to an upright 8-bit sRGB picture."""
 
 import importlib.util
 import io
@@ -42,26 +42,29 @@ _PLUG_INS = dict.fromkeys(_HEIF, "pip install pillow-heif") | {
 
 def decode(source: Any) -> Image.Image:
     """Transparency lies on white."""
-    if not isinstance(source, str | Path):
+    if not isinstance(source, str | Path | bytes):
         return _picture(source if isinstance(source, Image.Image) else _from_array(source))
-    with _open(Path(source)) as file:
+    source = Path(source) if isinstance(source, str) else source
+    with _open(source) as file:
         pixels = _count(file)
         with _one_large_image if pixels > _LARGE else nullcontext():
             if pixels > _LARGE:
                 file.draft(None, (max(1, file.width // _shrink(pixels)), max(1, file.height // _shrink(pixels))))
             try:
-                return _picture(_deep_colour(file, Path(source)))
+                return _picture(_deep_colour(file, source))
             finally:
                 file.close()  # frees the pixels, before the next large image is let in
 
 
-def _open(path: Path) -> Any:
-    suffix = path.suffix.lower()
+def _open(path: Path | bytes) -> Any:
+    suffix = (
+        path.suffix.lower() if isinstance(path, Path) else ".heic" if path[4:11] in (b"ftyphei", b"ftypmif") else ""
+    )
     if suffix in _HEIF and importlib.util.find_spec("pillow_heif"):
         importlib.import_module("pillow_heif").register_heif_opener()
     try:
         with _warning_filters, warnings.catch_warnings(action="ignore"):
-            return Image.open(path)
+            return Image.open(path if isinstance(path, Path) else io.BytesIO(path))
     except UnidentifiedImageError as error:
         if suffix in _PLUG_INS and suffix not in Image.registered_extensions():
             raise ValueError(f"Pillow needs a plug-in for {suffix} files: {_PLUG_INS[suffix]}") from error
@@ -156,7 +159,7 @@ def _profile_transform(profile: bytes | None, colours: str) -> Any:
     return transform if np.abs(change).max() > 1 else None
 
 
-def _deep_colour(file: Any, path: Path) -> Image.Image:
+def _deep_colour(file: Any, path: Path | bytes) -> Image.Image:
     """Pillow keeps only the high byte of 16-bit colour. Reading again in the other byte order gives the low one."""
     modes = {_raw_mode(tile) for tile in file.tile}
     if len(modes) != 1 or not (mode := modes.pop()).startswith(("RGB;16", "RGBA;16", "LA;16")):
@@ -195,7 +198,7 @@ def _from_array(source: Any) -> Image.Image:
     elif isinstance(source, np.ndarray):
         pixels = source
     else:
-        raise TypeError(f"expected a path, a PIL image, an array or a tensor, not {type(source).__name__}")
+        raise TypeError(f"expected a path, bytes, a PIL image, an array or a tensor, not {type(source).__name__}")
     if pixels.ndim != 2 and not (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)):
         raise ValueError(f"shape {tuple(source.shape)} is not an image's: tensors are (C, H, W), arrays (H, W, C)")
     if pixels.dtype.kind == "f" and ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all():

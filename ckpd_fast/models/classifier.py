@@ -1,28 +1,55 @@
 """A backbone and a head, with the memory that later sessions replay."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ckpd_fast.models.backbones import Backbone
-from ckpd_fast.models.heads import Head
+from ckpd_fast.models.heads import ClassStatistics, Head
 
 
 class Memory(nn.Module):
-    """For each class: one uint8 image, the mean of its summaries, and how many images that mean is over."""
+    """For each class: one uint8 image, the mean of its summaries, and how many images it was learned from.
+
+    `samples` are the summaries of a few images, of the classes `owners`. They serve calibration, and never training.
+    """
 
     images: Tensor
     means: Tensor
     counts: Tensor
+    samples: Tensor
+    owners: Tensor
+    _BY_CLASS = ("images", "means", "counts")
 
     def __init__(self, image_size: int, summary_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.register_buffer("images", torch.zeros(0, 3, image_size, image_size, dtype=torch.uint8))
         self.register_buffer("means", torch.zeros(0, *summary_shape))
         self.register_buffer("counts", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("samples", torch.zeros(0, *summary_shape))
+        self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
 
     def grow(self, new: int) -> None:
-        for name, rows in list(self.named_buffers()):
+        for name in self._BY_CLASS:
+            rows = getattr(self, name)
             setattr(self, name, torch.cat([rows, rows.new_zeros(new, *rows.shape[1:])]))
+
+    def keep(self, kept: Tensor) -> None:
+        for name in self._BY_CLASS:
+            setattr(self, name, getattr(self, name)[kept])
+        stay = torch.isin(self.owners, kept)
+        self.samples, self.owners = self.samples[stay], torch.searchsorted(kept, self.owners[stay])
+
+    def statistics(self) -> ClassStatistics:
+        return ClassStatistics(self.means, self.counts)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        # Models of the first release have no samples.
+        for name in ("samples", "owners"):
+            own = getattr(self, name)
+            setattr(self, name, own.new_empty(len(state.setdefault(prefix + name, own[:0])), *own.shape[1:]))
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 class Classifier(nn.Module):
@@ -38,6 +65,11 @@ class Classifier(nn.Module):
         """Make room for a session's classes."""
         self.head.grow(new)
         self.memory.grow(new)
+
+    def keep(self, kept: Tensor) -> None:
+        """Drop every class but these, which ascend."""
+        self.head.keep(kept)
+        self.memory.keep(kept)
 
     def summarise(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
         """What the head reads, from the input of the backbone's stage `start`."""

@@ -21,13 +21,12 @@ from ckpd_fast import files, runtime
 from ckpd_fast.adapt import Plan, find_layers
 from ckpd_fast.config.loading import checked
 from ckpd_fast.models import rebuild_backbone
-from ckpd_fast.models.backbones import BackboneSpec
+from ckpd_fast.models.backbones import BackboneSpec, Standalone, stands_alone
 from ckpd_fast.models.heads import HEADS
 from ckpd_fast.seeds import seeded
-from ckpd_fast.state import State, assemble
+from ckpd_fast.state import State, assemble, lineage
+from ckpd_fast.storage.manifest import CHECKPOINT, MANIFEST, holds_checkpoint, holds_model, read_manifest
 
-MANIFEST = "model.json"
-CHECKPOINT = "checkpoint.safetensors"
 # While a save runs, it lists the weights files that are ours, so that the next one can clear up after a kill.
 _JOURNAL = ".saving"
 
@@ -55,12 +54,13 @@ def claimed(folder: Path) -> Iterator[None]:
             raise FileExistsError(f"another process is writing to {folder}") from None
 
     with ExitStack() as stack:
+        fresh = not folder.exists()
         runtime.on_leader(claim)
-        yield
-
-
-def holds_model(folder: Path) -> bool:
-    return (folder / MANIFEST).exists()
+        try:
+            yield
+        finally:
+            if fresh and runtime.rank() == 0 and [path.name for path in folder.iterdir()] == [".lock"]:
+                remove(folder)
 
 
 def save(state: State, folder: Path, overwrite: bool = False) -> None:
@@ -73,10 +73,10 @@ def _save(state: State, folder: Path, overwrite: bool) -> None:
         if holds_model(folder) and overwrite and _is_foreign(folder / MANIFEST):
             raise FileExistsError(f"{folder / MANIFEST} is another program's file; save to another folder")
         if holds_model(folder) and not overwrite:
-            theirs = [record["id"] for record in read_manifest(folder)["sessions"]]
-            if theirs != [record["id"] for record in state.history[: len(theirs)]]:
+            theirs = lineage(read_manifest(folder)["sessions"])
+            if theirs != lineage(state.history)[: len(theirs)]:
                 raise FileExistsError(
-                    f"{folder} holds sessions that this model lacks, and saving would lose them; "
+                    f"{folder} holds sessions or changes that this model lacks, and saving would lose them; "
                     "save to another folder, or pass overwrite=True"
                 )
         weights = folder / f"weights-{uuid.uuid4().hex[:12]}.safetensors"
@@ -126,30 +126,41 @@ def _current_weights(folder: Path) -> set[str]:
         return set()
 
 
-def load(folder: Path, device: str) -> State:
-    """Rank 0 reads it for all. Takes no lock, so that a read-only folder loads."""
+def load(folder: Path, device: str, scoring_only: bool = False) -> State:
+    """Rank 0 reads it for all. Takes no lock, so that a read-only folder loads.
+
+    With `scoring_only` it may open sooner, as a model that cannot learn or be saved.
+    """
     place = runtime.pick_device(device)
-    state = runtime.on_leader(lambda: _load(folder))
+    state = runtime.on_leader(lambda: _load(folder, scoring_only))
     state.classifier.to(place)
     return state
 
 
-def _load(folder: Path) -> State:
+def _load(folder: Path, scoring_only: bool) -> State:
     manifest, tensors = _read(folder)
     with files.damage_named(folder / MANIFEST):
         config = checked(manifest["config"], str(folder / MANIFEST))
         HEADS.find(f"the head of the model in {folder}", config.head)
+        spec, weights = BackboneSpec(**manifest["backbone"]), files.under("classifier", tensors)
         with seeded():
-            classifier = assemble(rebuild_backbone(BackboneSpec(**manifest["backbone"])), config)
+            if scoring_only and stands_alone(spec):
+                own_part = {name: weights.pop(name) for name in list(weights) if name.startswith("backbone.")}
+                classifier = assemble(Standalone(spec, own_part), config)
+            else:
+                classifier = assemble(rebuild_backbone(spec), config)
             for record in manifest["sessions"]:
                 classifier.grow(len(record["new_classes"]))
         backbone = classifier.backbone
         own = {backbone.stable_name(name): name for name in find_layers(backbone)}
         stored = {name: (tensors[f"carried/b/{name}"], tensors[f"carried/a/{name}"]) for name in manifest["carried"]}
     try:
-        classifier.load_state_dict(backbone.own_weights(files.under("classifier", tensors), classifier.state_dict()))
+        classifier.load_state_dict(backbone.own_weights(weights, classifier.state_dict()))
     except RuntimeError as error:
         raise ValueError(f"the weights in {folder} do not fit the model that {MANIFEST} describes: {error}") from error
+    if classifier.head.base_classes == 1 and classifier.head.uses_means:
+        # The first release centred such a model on its one base class, which could then never win.
+        classifier.head.fit(classifier.memory.statistics())
     # The factors are already merged in. If the library has cut their layers differently since, `kpd` decomposes anew.
     factors = {own.get(backbone.stable_name(name), ""): pair for name, pair in stored.items()}
     carried = Plan({}, list(factors), factors) if factors and "" not in factors else None
@@ -161,10 +172,6 @@ def drop_checkpoint(folder: Path) -> None:
     runtime.on_leader(lambda: path.unlink() if holds_checkpoint(folder) else None)
 
 
-def holds_checkpoint(folder: Path) -> bool:
-    return files.kind_of(folder / CHECKPOINT) == "checkpoint"
-
-
 def remove(folder: Path) -> None:
     """Delete a model that we wrote, and its folder unless something else is in it."""
     for name in (*_current_weights(folder), MANIFEST, ".lock"):
@@ -172,14 +179,6 @@ def remove(folder: Path) -> None:
     files.remove_drafts(folder)
     with suppress(OSError):
         folder.rmdir()
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    if not holds_model(folder):
-        hint = "; its training was stopped, and --resume continues it" if holds_checkpoint(folder) else ""
-        hint = f"; did you mean {folder / 'model'}?" if holds_model(folder / "model") else hint
-        raise FileNotFoundError(f"{folder} is not a model folder: it has no {MANIFEST}{hint}")
-    return files.read_json(folder / MANIFEST, ("weights", "sha256", "backbone", "config", "sessions", "carried"))
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -32,8 +32,9 @@ def check_recipe(state: State) -> None:
     check_adaptable(state.classifier.backbone, config.adapt)
 
 
-def check_classes(state: State, new: Collection[str]) -> None:
-    if known := [name for name in state.classes if name in new]:
-        raise ValueError(f"the model has already learned the class {', '.join(map(repr, known))}")
-    if (total := len(state.classes) + len(new)) > MAX_CLASSES:
+def check_classes(state: State, taught: Collection[str], extend: bool) -> None:
+    if (known := [name for name in state.classes if name in taught]) and not extend:
+        names = ", ".join(map(repr, known))
+        raise ValueError(f"the model has already learned the class {names}; pass --extend to add images to it")
+    if (total := len(state.classes) + len(taught) - len(known)) > MAX_CLASSES:
         raise ValueError(f"{total:,} classes is over the limit of {MAX_CLASSES:,}")

@@ -1,0 +1,99 @@
+"""From scores to probabilities, and to the answer "none of these". Both are fitted to the memory alone.
+
+Each session's classes get a temperature and a threshold of their own: five shots, or another domain, shift all of a
+session's scores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ckpd_fast import runtime
+from ckpd_fast.state import State
+from ckpd_fast.training.pixels import as_input
+from ckpd_fast.training.scoring import chunk_size, inference
+
+# A known image's best score lies within so many deviations below their mean about 19 times in 20.
+_DEVIATIONS = 2.1
+# A pair of classes is reported when one gets this share of the other's probability.
+_CONFUSABLE = 0.1
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperatures: Tensor
+    thresholds: Tensor
+    """Both by class. An image takes those of its best class, so that no order of classes changes."""
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return (self.temperatures[scores.argmax(1), None] * scores).softmax(1)
+
+    def known(self, scores: Tensor) -> Tensor:
+        best, classes = scores.max(1)
+        return best >= self.thresholds[classes]
+
+
+def calibrate(state: State) -> Calibration:
+    scores, labels = _left_out(state, complete=True)
+    sizes = torch.tensor([len(record["new_classes"]) for record in state.history], device=state.device)
+    session = torch.repeat_interleave(sizes)
+    best, chosen = scores.max(1)
+    # Every class counts alike, whatever its number of samples.
+    weights = 1 / labels.bincount()[labels]
+    weights, right = weights / weights.mean(), (chosen == labels).float()
+
+    spread = (best[:, None] - scores).mean().clamp(min=1e-12)
+    candidates = torch.logspace(-0.5, 3, 71, device=state.device) / spread
+    confidence = torch.stack([(t * scores).softmax(1).amax(1) for t in candidates]).clamp(1e-6, 1 - 1e-6)
+
+    def surprise(rows: Tensor) -> Tensor:
+        """Under each candidate. One made-up row of either kind keeps a few right answers from meaning certainty."""
+        targets = right[rows].lerp(torch.tensor(0.5).to(right), 2 / (int(rows.sum()) + 2)).expand(len(candidates), -1)
+        return (F.binary_cross_entropy(confidence[:, rows], targets, reduction="none") * weights[rows]).sum(1)
+
+    overall = candidates[surprise(torch.ones_like(right, dtype=torch.bool)).argmin()]
+    temperatures, thresholds = torch.empty(2, len(session), device=state.device)
+    for number in session.unique():
+        prior = (candidates / overall).log().square()
+        temperatures[session == number] = candidates[(surprise(session[chosen] == number) + prior).argmin()]
+        own = best[session[labels] == number]
+        deviation = (own if len(own) > 2 else best).std().nan_to_num(0)
+        # A few scores underrate their spread, and those of an image against itself have none.
+        reach = _DEVIATIONS * (1 + 3 / len(own)) * deviation
+        thresholds[session == number] = own.mean() - (
+            reach if reach > 1e-4 * own.mean().abs() else own.mean().abs() / 2
+        )
+    return Calibration(temperatures, thresholds)
+
+
+def confusable(state: State, taught: list[str], old: int) -> list[dict[str, Any]]:
+    """For each class just taught, the one of the first `old` classes that takes most of its images' probability."""
+    scores, labels = _left_out(state, complete=False)
+    classes, pairs = state.classes, []
+    if not len(labels):
+        scores, labels = _left_out(state, complete=True)
+    # Two classes are confusable when their scores differ by little beside the usual lead over any class.
+    sharpness = 12 / (scores.amax(1, keepdim=True) - scores).mean().clamp(min=1e-12)
+    shares = (sharpness * scores).softmax(1)
+    for number in (number for number, name in enumerate(classes) if name in set(taught)):
+        rivals = shares[labels == number].mean(0).index_fill(0, labels.new_tensor(number), 0)[:old]
+        if rivals.max() >= _CONFUSABLE:
+            pairs.append({"class": classes[number], "with": classes[rivals.argmax()], "share": float(rivals.max())})
+    return sorted(pairs, key=lambda pair: -pair["share"])
+
+
+def _left_out(state: State, complete: bool) -> tuple[Tensor, Tensor]:
+    """The scores of the memory's samples, and their classes. With `complete`, a class without any lends its image."""
+    classifier, memory = state.classifier, state.classifier.memory
+    missing = (memory.owners.bincount(minlength=len(memory.means)) == 0).nonzero()[: None if complete else 0, 0]
+    scores, statistics = [], memory.statistics()
+    with inference(state.config.runtime.eval_precision, state.device):
+        if len(memory.owners):
+            scores.append(classifier.head.left_out(memory.samples, memory.owners, statistics))
+        for chunk in runtime.chunks(len(missing), chunk_size(state)):
+            summaries = classifier.summarise(as_input(memory.images[missing[chunk]], state.device))
+            scores.append(classifier.head.left_out(summaries, missing[chunk], statistics))
+    return torch.cat([memory.means.new_zeros(0, len(memory.means)), *scores]), torch.cat([memory.owners, missing])
