@@ -58,5 +58,5 @@ def __dir__() -> list[str]:
 
 
 # A program that has torch may go on to `torch.ops.ckpd_fast`, which this import fills.
-if "torch" in sys.modules:
+if sys.modules.get("torch"):
     import_module(f"{__name__}.ops")

@@ -14,7 +14,7 @@ from torch import nn
 from ckpd_fast import runtime
 from ckpd_fast.config.loading import load_config, override
 from ckpd_fast.config.schema import FIXED_BY_BASE
-from ckpd_fast.config.trees import differences
+from ckpd_fast.config.trees import differences, flatten
 from ckpd_fast.data.folders import labelled, unlabelled
 from ckpd_fast.files import PathLike
 from ckpd_fast.state import State, initial_state
@@ -50,8 +50,15 @@ class Learner:
         return learner
 
     @classmethod
-    def load(cls, folder: PathLike, settings: Mapping[str, Any] | None = None) -> Self:
-        """Open a model folder. `settings` may change `seed`, `session.*`, `adapt.*` and `runtime.*`."""
+    def load(
+        cls, folder: PathLike, settings: Mapping[str, Any] | None = None, *, recipe: PathLike | None = None
+    ) -> Self:
+        """Open a model folder. `settings` may change `seed`, `session.*`, `adapt.*` and `runtime.*`.
+
+        `recipe` is a preset or a TOML file, whose `session.*` and `adapt.*` replace the model's own first.
+        """
+        if recipe is not None:
+            settings = flatten(load_config(str(recipe)).model_dump(include={"session", "adapt"})) | dict(settings or {})
         return cls._opened(model_folder.load(Path(folder), "cpu"), settings)
 
     @classmethod

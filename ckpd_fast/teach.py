@@ -55,6 +55,7 @@ def learn(
     callback: Callback | None,
     extend: bool = False,
     out: Path | None = None,
+    recipe: str | None = None,
 ) -> Learner:
     """One more session, in place or into `out`."""
     samples = class_folders(images)
@@ -65,7 +66,7 @@ def learn(
         done = out != folder and runtime.on_leader(lambda: model_folder.holds_model(out))
         if done and not resume:
             raise FileExistsError(f"{out} already holds a model; pass another --out, or learn into it in place")
-        return _teach(Learner.load(folder, settings), samples, out, resume, False, callback, extend)
+        return _teach(Learner.load(folder, settings, recipe=recipe), samples, out, resume, False, callback, extend)
 
 
 @contextmanager

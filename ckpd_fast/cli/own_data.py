@@ -53,6 +53,7 @@ def learn(
     tensorboard: options.TensorBoard = None,
     extend: Annotated[bool, Option("--extend", help="Let the folder hold more images of known classes too.")] = False,
     out: Annotated[Path | None, Option(metavar="MODEL", help="Write there, and leave the original as it is.")] = None,
+    recipe: Annotated[str | None, Option(help="From now on, learn as this preset or TOML file does.")] = None,
 ) -> None:
     """Add classes from a few images each: one more session."""
     from ckpd_fast import runtime, teach
@@ -60,7 +61,9 @@ def learn(
     settings = options.settings(set, device)
     with runtime.process_group(settings.get("runtime.device", "auto")):
         with console.watching(tensorboard) as callback:
-            learner = teach.learn(folder, model, settings, resume=resume, callback=callback, extend=extend, out=out)
+            learner = teach.learn(
+                folder, model, settings, resume=resume, callback=callback, extend=extend, out=out, recipe=recipe
+            )
         record = learner.sessions[-1]
         console.say(_account(record))
         for pair in record.get("confusable", ()):

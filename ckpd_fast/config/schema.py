@@ -111,8 +111,7 @@ class Schedule(Settings):
 class BaseSchedule(Schedule):
     blocks: NonNegativeInt = 1
     seed: NonNegativeInt | None = None
-    patches: Annotated[float, Field(gt=0, le=1)] = 1.0
-    finish: Share = 0.2
+    focus: Annotated[float, Field(gt=0, le=1)] = 1.0
     remember: PositiveInt | None = None
     max_epochs: PositiveFloat | None = None
 
@@ -183,7 +182,7 @@ class Config(Settings):
 
 
 _ADDED = (
-    *(f"base.{key}" for key in ("losses", "augment.warp", "patches", "finish", "remember", "max_epochs")),
+    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "max_epochs")),
     *(f"rival.{key}" for key in ("shrinkage", "width")),
     *(f"session.{key}" for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin")),
     *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),

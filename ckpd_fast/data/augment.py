@@ -13,7 +13,6 @@ from ckpd_fast.config.schema import AugmentSettings
 
 DRAWS = 10
 """Uniform numbers that one view takes."""
-_PLASTIC = 1.324717957
 
 
 def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
@@ -37,16 +36,6 @@ def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
         distance = torch.maximum((axis - hole_x).abs(), (axis[:, None] - hole_y).abs())
         images = images.masked_fill(distance[:, None] < settings.cutout / 2, 0.5)
     return images
-
-
-def kept_patches(draws: Tensor, grid: int, share: float) -> Tensor:
-    """For each image, the numbers of a `share` of its grid² patches.
-
-    They are the lowest points of a low-discrepancy lattice at a random offset, so that no region is left empty.
-    """
-    axis = torch.arange(grid, device=draws.device)
-    lattice = (_PLASTIC**-1 * axis[:, None] + _PLASTIC**-2 * axis).flatten()
-    return (lattice + _spare(draws[:, 6:7])).frac().topk(max(1, round(share * grid**2)), largest=False).indices
 
 
 def _spare(draws: Tensor) -> Tensor:

@@ -71,9 +71,9 @@ class Classifier(nn.Module):
         self.head.keep(kept)
         self.memory.keep(kept)
 
-    def summarise(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
+    def summarise(self, x: Tensor, start: int = 0) -> Tensor:
         """What the head reads, from the input of the backbone's stage `start`."""
-        return self.head.summarise(self.backbone(x, start, patches))
+        return self.head.summarise(self.backbone(x, start))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.summarise(images))

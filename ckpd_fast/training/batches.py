@@ -1,7 +1,6 @@
 """Which rows each training step sees. A pure function of the seed and the step, so that a resumed run, or one on
 more devices, sees the same."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,8 +43,8 @@ class Batch:
     means: Tensor
     """The class of each mean row."""
     targets: Targets
-    patches: float = 1.0
-    """The share of each image's patches that the trained blocks see."""
+    weights: Tensor | None = None
+    """Of each image row's loss, in a batch that was sampled from a larger one."""
 
     def __len__(self) -> int:
         return len(self.items) + len(self.means)
@@ -58,10 +57,11 @@ class Batch:
         means = slice(len(self.means) * first // pairs, len(self.means) * last // pairs)
         return self.part(slice(2 * first, 2 * last), means)
 
-    def part(self, images: slice, means: slice) -> "Batch":
+    def part(self, images: slice | Tensor, means: slice) -> "Batch":
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
-        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.patches)
+        weights = None if self.weights is None else self.weights[images]
+        return Batch(self.items[images], self.draws[images], self.means[means], targets, weights)
 
 
 def partners(count: int, device: torch.device | None = None) -> Tensor:
@@ -87,10 +87,9 @@ class Batches:
         augment: AugmentSettings,
         seed: int,
         rehearsal: Rehearsal | None = None,
-        patches: Callable[[int], float] = lambda step: 1.0,
     ) -> None:
         self._labels, self._size, self._mean_rows = labels, size, mean_rows
-        self._augment, self._seed, self._rehearsal, self._patches = augment, seed, rehearsal, patches
+        self._augment, self._seed, self._rehearsal = augment, seed, rehearsal
         self._streamed = len(labels) - (len(rehearsal.odds) if rehearsal else 0)
         self._images = Stream(torch.arange(self._streamed), derive_seed(seed, "images"))
         self._means = Stream(mean_pool, derive_seed(seed, "means"))
@@ -114,4 +113,4 @@ class Batches:
         rarity = len(own) / counts.count_nonzero() / counts[labels]
         targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
         draws = torch.rand(size, DRAWS, generator=random)
-        return Batch(views * len(self._labels) + images, draws, means, targets, self._patches(step))
+        return Batch(views * len(self._labels) + images, draws, means, targets)

@@ -18,9 +18,9 @@ from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.splits import by_class
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed, seeded
-from ckpd_fast.state import State
+from ckpd_fast.state import State, lineage
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, memory
+from ckpd_fast.training import admission, calibration, memory
 from ckpd_fast.training.adaptation import Replay, first_stage, layer_name, open_backbone
 from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.batches import Batches, Rehearsal
@@ -36,28 +36,36 @@ _SAMPLE = 16
 
 
 def learn(
-    state: State, samples: Sequence[Sample], callback: Callback | None, checkpoint: Path | None, resume: bool
+    state: State,
+    samples: Sequence[Sample],
+    callback: Callback | None,
+    checkpoint: Path | None,
+    resume: bool,
+    extend: bool = False,
 ) -> State:
     """The state after learning `samples`. `state` itself is never changed, so a failure loses nothing."""
     groups = by_class(samples)
-    repeated = resume and bool(state.history) and list(groups) == state.history[-1]["new_classes"]
+    latest = state.history[-1] if resume and state.history else {"new_classes": []}
+    repeated = bool(groups) and list(groups) == sorted(latest["new_classes"] + latest.get("extended_classes", []))
     if not repeated:
-        admission.check_classes(state, groups)
+        admission.check_classes(state, groups, extend)
     admission.check_recipe(state)
     guard(state.device)
 
+    known = set(state.classes)
+    new, extended = ([name for name in groups if (name in known) == kind] for kind in (False, True))
     reporter = Reporter(callback, len(state.history), state.device)
     ordered = [sample for group in groups.values() for sample in group]
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
-        images = decode_all(ordered, [*state.classes, *groups], prepare, budget, reporter)
+        images = decode_all(ordered, [*state.classes, *new], prepare, budget, reporter)
     if repeated and images.digest == state.history[-1]["digest"]:
         if _identity(replace(state, history=state.history[:-1]), images) != state.history[-1]["id"]:
             raise ValueError(
                 "the model has already learned these images with other settings; there is nothing to resume"
             )
         return state
-    admission.check_classes(state, groups)
+    admission.check_classes(state, groups, extend)
 
     identity = _identity(state, images)
     layout = _hash([name for name, _ in state.classifier.backbone.named_parameters()])
@@ -65,29 +73,34 @@ def learn(
     if progress:
         progress.check()
     with torch.enable_grad():
-        session = Session(state, images, len(groups), reporter)
+        session = Session(state, images, len(new), reporter)
         session.judge()
         session.open(state.carried)
         session.train(progress)
         trained = adapt.merge(session.classifier.backbone)
         session.remember()
 
-    record = {"id": identity, "images": len(images), "digest": images.digest, "new_classes": list(groups)}
-    record |= session.describe()
-    reporter.emit("session", **copy.deepcopy(record))
-    return replace(
+    record = {"id": identity, "images": len(images), "digest": images.digest}
+    record |= {"new_classes": new, "extended_classes": extended, "confusable": []} | session.describe()
+    learned = replace(
         state,
         classifier=session.classifier.requires_grad_(False).eval(),
         history=[*state.history, record],
-        carried=trained if adapt.METHODS.find("adapt.method", state.config.adapt.method).once else None,
+        carried=(trained or state.carried)
+        if adapt.METHODS.find("adapt.method", state.config.adapt.method).once
+        else None,
     )
+    if known:
+        record["confusable"] = calibration.confusable(learned, list(groups), len(known))
+    reporter.emit("session", **copy.deepcopy(record))
+    return learned
 
 
 def _identity(state: State, images: Images) -> str:
     """A name for the session that is the same whenever the model before it, its settings and its images are."""
     config = state.config
     if state.history:
-        parts = [state.history[-1]["id"], config.identity({"seed", "session", "adapt"})]
+        parts = [lineage(state.history)[-1], config.identity({"seed", "session", "adapt"})]
     else:
         parts = [config.base_seed, config.identity(set(FIXED_BY_BASE))]
     return _hash([images.digest, *parts])
@@ -109,6 +122,7 @@ class Session:
         classifier = self.classifier = copy.deepcopy(state.classifier)
 
         self.labels = torch.cat([images.labels, torch.arange(self.old)])
+        self.lesson = memory.Lesson(self.labels, state.classifier.memory.statistics(), config.session.whiten)
         pixels = images.pixels, classifier.memory.images.cpu()
         start = first_stage(classifier.backbone, config.adapt) if self.old else 0
         self.feed = Feed(classifier.backbone, start, pixels, self.schedule.augment, config.runtime, self.seed)
@@ -118,6 +132,10 @@ class Session:
 
         self.rehearses = bool(self.old) and config.session.replay is not None
         self.steps = count_steps(self.schedule, len(images) if self.rehearses else len(self.labels))
+        if not self.old and (most := config.base.max_epochs):
+            self.steps = min(self.steps, math.ceil(most * len(images) / config.base.batch))
+        if classifier.head.uses_means and classifier.head.classes == 1:
+            self.steps = 0  # there is nothing to tell it from
         self.margin: float | None = None
         self.separated = False
         self.plan: adapt.Plan | None = None
@@ -151,7 +169,7 @@ class Session:
             return
         config, schedule, head = self.config, self.schedule, self.classifier.head
         if head.uses_means:
-            self._keep_means(self._with_views(self.sample, 2), keep=True)
+            self._keep_means(self._with_views(self.sample, 2), last=False)
         batches = self._batches()
         distills = self.old and config.session.distill and self.frozen_stages < self.classifier.backbone.stages
         anchors = None
@@ -163,7 +181,15 @@ class Session:
                 anchors = Anchors(old, self._summaries(old, "replay"), config.session.distill)
         adapt.train_adapters(self.classifier.backbone)
         train(
-            Stepper(self.classifier, self.groups, self.feed, schedule, config.runtime, anchors),
+            Stepper(
+                self.classifier,
+                self.groups,
+                self.feed,
+                schedule,
+                config.runtime,
+                anchors,
+                1 if self.old else config.base.focus,
+            ),
             batches,
             self.steps,
             warmup=schedule.warmup,
@@ -177,8 +203,8 @@ class Session:
         limit = None if self.old else self.config.base.remember
         labels = self.images.labels
         chosen = memory.spread_over_each_class(labels, limit, self.seed) if limit else torch.arange(len(labels))
-        self._keep_means(self._with_views(chosen, self.schedule.augment.fixed_views))
-        memory.keep_images(self.classifier, self.images, self.seed)
+        self._keep_means(self._with_views(chosen, self.schedule.augment.fixed_views), last=True)
+        memory.keep_images(self.classifier, self.images, self.old, self.seed)
 
     def describe(self) -> dict[str, Any]:
         plan = self.plan or adapt.Plan({}, [], {})
@@ -196,16 +222,17 @@ class Session:
         }
 
     def _batches(self) -> Batches:
-        s, base, head = self.config.session, self.config.base, self.classifier.head
+        s, head = self.config.session, self.classifier.head
         pool = torch.repeat_interleave(
             torch.where(torch.arange(self.old) < head.base_classes, s.base_weight, s.novel_weight)
         )
         rehearsal = (
-            Rehearsal(s.replay or 0, memory.rehearsal_odds(self.classifier, self.old, s.nearest))
+            Rehearsal(
+                s.replay or 0, memory.rehearsal_odds(self.classifier, self.images.labels.unique(), self.old, s.nearest)
+            )
             if self.rehearses
             else None
         )
-        thinned = 0 if self.old or head.reads_grid else round((1 - base.finish) * self.steps)
         return Batches(
             self.labels,
             self.schedule.batch,
@@ -214,7 +241,6 @@ class Session:
             self.schedule.augment,
             self.seed,
             rehearsal,
-            lambda step: base.patches if step < thinned else 1.0,
         )
 
     def _with_views(self, images: Tensor, views: int) -> Tensor:
@@ -224,11 +250,12 @@ class Session:
         views = min(views, self.schedule.augment.fixed_views)
         return torch.cat([images, *(self.sample + view * len(self.labels) for view in range(1, views))])
 
-    def _keep_means(self, items: Tensor, keep: bool = False) -> None:
-        if keep and self.schedule.augment.fixed_views:
+    def _keep_means(self, items: Tensor, last: bool) -> None:
+        if not last and self.schedule.augment.fixed_views:
             self.feed.keep(items, self.reporter)
-        size, whiten = self.feed.chunk_size, self.config.session.whiten
-        memory.keep_means(self.classifier, self._summarise, self.labels, items, size, whiten, self.reporter)
+        memory.keep_means(
+            self.classifier, self._summarise, self.lesson, items, self.feed.chunk_size, self.reporter, last
+        )
 
     def _summaries(self, items: Tensor, stage: str) -> Tensor:
         """On every rank."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,14 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import runtime
 from ckpd_fast.config.schema import RuntimeSettings, Schedule
-from ckpd_fast.data.augment import kept_patches
 from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import Targets
 from ckpd_fast.runtime import upload
 from ckpd_fast.training.anchors import Anchors, drift
 from ckpd_fast.training.batches import Batch
 from ckpd_fast.training.feed import Feed
+from ckpd_fast.training.focus import sample_rows
 from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
+from ckpd_fast.training.scoring import inference
 
 
 class _Objective(nn.Module):
@@ -29,16 +31,16 @@ class _Objective(nn.Module):
         self.terms = [(LOSS_TERMS.find("losses", name), weight) for name, weight in weights.items() if weight]
 
     def forward(
-        self, x: Tensor, means: Tensor, targets: Targets, patches: Tensor | None, held: tuple[Tensor, Tensor] | None
+        self, x: Tensor, means: Tensor, targets: Targets, weights: Tensor | None, held: tuple[Tensor, Tensor] | None
     ) -> tuple[Tensor, Tensor | None]:
-        seen = self.classifier.summarise(x, self.start, patches)
+        seen = self.classifier.summarise(x, self.start)
         summaries = torch.cat([seen, self.classifier.memory.means[means]])
         losses, moments = self.classifier.head.row_losses(summaries, targets)
         if held:
             losses = losses + F.pad(drift(seen, *held), (0, len(means)))
         for term, weight in self.terms:
             losses = losses + weight * term(Rows(summaries, targets, self.classifier)).expand_as(losses)
-        return losses.sum(), moments
+        return (losses if weights is None else losses * weights).sum(), moments
 
 
 def parameter_groups(classifier: Classifier, schedule: Schedule) -> list[dict[str, Any]]:
@@ -62,9 +64,16 @@ class Stepper:
         schedule: Schedule,
         limits: RuntimeSettings,
         anchors: Anchors | None = None,
+        focus: float = 1.0,
     ) -> None:
+        """`focus` is the share of each batch that gets a backward pass."""
         self._head, self._feed, self._schedule, self._limits = classifier.head, feed, schedule, limits
-        self._device, self._grid, self._anchors = classifier.backbone.device, classifier.backbone.grid, anchors
+        self._classifier, self._device, self._anchors, self._focus = (
+            classifier,
+            classifier.backbone.device,
+            anchors,
+            focus,
+        )
         self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
         s = schedule
         self.optimizer: torch.optim.Optimizer = (
@@ -82,6 +91,7 @@ class Stepper:
 
     def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
         """Take the step. Returns this rank's part of the batch's loss."""
+        batch = self._focused(batch) if self._focus < 1 else batch
         ranks = runtime.world_size()
         turns = math.ceil(len(batch.items) / (ranks * (self._limits.micro_batch // 2 * 2)))
         pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]
@@ -110,15 +120,26 @@ class Stepper:
         self.optimizer.zero_grad()
         return total
 
+    def _focused(self, batch: Batch) -> Batch:
+        """The rows are drawn on the host, from the whole batch, so that they are the same on any number of devices."""
+        summaries = torch.zeros(len(batch), *self._head.summary_shape, device=self._device)
+        for chunk in runtime.my_chunks(len(batch), self._feed.chunk_size):
+            x = self._feed.rows(batch.part(chunk, slice(0)))
+            with inference(self._limits.precision, self._device):
+                summaries[chunk] = self._classifier.summarise(x, self._feed.start)
+        with inference(self._limits.precision, self._device):
+            targets = Targets(*(upload(field, self._device) for field in batch.targets))
+            losses = self._head.row_losses(runtime.add_up(summaries), targets)[0].cpu()
+        rows, weights = sample_rows(losses, math.ceil(self._focus * len(batch)), float(batch.draws[0, -1] * 4096 % 1))
+        return replace(batch.part(rows, slice(0)), weights=weights)
+
     def _forward(self, piece: Batch, weight: float) -> tuple[Tensor, Tensor | None]:
         x = self._feed.rows(piece)
         targets = Targets(*(upload(field, self._device) for field in piece.targets))
-        patches = (
-            upload(kept_patches(piece.draws, self._grid, piece.patches), self._device) if piece.patches < 1 else None
-        )
+        weights = None if piece.weights is None else upload(piece.weights, self._device)
         held = self._anchors.of(piece.items) if self._anchors else None
         with runtime.autocast(self._limits.precision, self._device):
-            rows, moments = self._objective(x, upload(piece.means, self._device), targets, patches, held)
+            rows, moments = self._objective(x, upload(piece.means, self._device), targets, weights, held)
         return rows * weight, None if moments is None else moments * weight
 
     @torch.no_grad()

@@ -51,7 +51,7 @@ def test_extending_gives_the_mean_of_all_images(recipes, head):
 
 @pytest.mark.parametrize("head", ["etf", "prototype"])
 def test_extending_teaches_a_class_another_look(recipes, head):
-    learner = ckpd.Learner(recipes[head], {"session.steps": 60})
+    learner = ckpd.Learner(recipes[head], {"session.steps": 100, "session.means": 16 * (head == "etf")})
     learner.learn(pairs("abcd", 8))
     other_look = [(image, "a") for image in images(pairs("x", 16))]
     assert learner.evaluate(other_look[12:]).accuracy < 50
@@ -95,7 +95,7 @@ def test_fecam_and_ranpac_follow_their_equations(recipes):
     seen, unseen, sizes = seen / seen.norm(dim=1)[:, None], unseen / unseen.norm(dim=1)[:, None], [10, 10, 10, 4]
     for number, own in enumerate(seen.split(sizes)):
         cov, off = own.T.cov(), 1 - torch.eye(32)
-        cov = cov + 100 * (cov.diagonal().mean() * torch.eye(32) + (cov * off).sum() / off.sum() * off)
+        cov = cov + 100 * (cov.diagonal().mean() * torch.eye(32) + (cov * off).sum().clamp(min=0) / off.sum() * off)
         correlation, offsets = (
             cov / cov.diagonal().outer(cov.diagonal()).sqrt(),
             unseen - own.mean(0) / own.mean(0).norm(),
@@ -172,7 +172,7 @@ def test_unknown_images_get_no_label(recipes):
 
 def test_a_new_class_that_looks_like_an_old_one_is_reported(recipes):
     twins = [(image, "twin") for image in images(pairs("b", 5, first=50))]
-    record = frozen(recipes, pairs("abcd", 10)).learn(twins + pairs("x", 5))
+    record = frozen(recipes, pairs("abcd", 10)).learn(twins + pairs("z", 5))
     assert [(pair["class"], pair["with"]) for pair in record["confusable"]] == [("twin", "b")]
 
 

@@ -1,21 +1,22 @@
 """The ingredients of later sessions, each against what it should give."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import ckpd_fast as ckpd
 from ckpd_fast.config.loading import load_config
 from ckpd_fast.config.schema import PrototypeSettings
 from ckpd_fast.config.trees import flatten
-from ckpd_fast.data.augment import DRAWS, kept_patches
 from ckpd_fast.experiments.run import run
 from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
+from ckpd_fast.training.focus import sample_rows
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 
@@ -99,10 +100,29 @@ def test_freezing_gets_the_new_whitening_too(base):
     assert not torch.allclose(learner.model.head.whitening, before, rtol=0.01)
 
 
-def test_kept_patches_are_distinct_and_each_is_kept_as_often():
-    kept = F.one_hot(kept_patches(torch.rand(4000, DRAWS), 8, 0.5), 64).sum(1)
-    assert kept.max() == 1 and (kept.sum(1) == 32).all()
-    assert (kept.float().mean(0) - 0.5).abs().max() < 0.05
+@pytest.mark.parametrize("count", [1, 5, 16])
+def test_sampled_rows_are_distinct_hard_ones_and_unbiased(count):
+    losses, offsets = torch.tensor([3.0, 0, 0.01, 0.5] * 4), (torch.arange(2000) + 0.5) / 2000
+    shares, chances = torch.zeros(2, 16)
+    for offset in offsets.tolist():
+        rows, weights = sample_rows(losses, count, offset)
+        assert len(rows.unique()) == count
+        shares[rows] += weights / count / 2000
+        chances[rows] += 1 / 2000
+    torch.testing.assert_close(shares, torch.full((16,), 1 / 16), rtol=0.1, atol=0)
+    assert count == 16 or chances[0] > chances[3] > 5 * chances[1]
+
+
+def test_a_stored_model_keeps_its_recipe_until_it_is_given_another(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/prototype", tmp_path / "model")
+    assert ckpd.Learner.load(folder).learn(pairs("x", 3))["margin"] is None
+    learner = ckpd.Learner.load(folder, {"adapt.rank": 2}, recipe="small")
+    assert learner.learn(pairs("x", 3))["margin"] is not None
+    learner.save(folder)
+    assert (
+        json.loads((folder / "model.json").read_bytes())["config"]["session"]
+        == load_config("small").session.model_dump()
+    )
 
 
 @pytest.mark.parametrize("method", ["ckpd", "freeze", "full"])

@@ -48,7 +48,7 @@ class Backbone(nn.Module, ABC):
     mean: Tensor
     std: Tensor
     hierarchical = False
-    """Whether its blocks pass on maps that shrink. They then need every patch, and their convolutions adapt too."""
+    """Whether its blocks pass on maps that shrink. Their convolutions then adapt too."""
 
     def __init__(self, net: nn.Module, spec: BackboneSpec, blocks: str | list[str], patch: int, width: int) -> None:
         """`blocks` is the path of their list in `net`, or the path of each."""
@@ -137,14 +137,10 @@ class Backbone(nn.Module, ABC):
             x = self._through(block, x)
         return x
 
-    def forward(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
-        """From the input of stage `start`. With `patches` (batch, kept), the blocks see those patches alone."""
-        first = max(start, 1)
-        x = self.advance(x, start, first)
+    def forward(self, x: Tensor, start: int = 0) -> Tensor:
+        """From the input of stage `start`."""
+        x = self.advance(x, start, self.stages)
         extra = x.shape[1] - self.grid**2
-        if patches is not None:
-            x = torch.cat([x[:, :extra], x[:, extra:].take_along_dim(patches[:, :, None], dim=1)], dim=1)
-        x = self.advance(x, first, self.stages)
         tokens = self._final_norm(x)
         summary = self._pooled(x, tokens) if self.spec.library_summary else None
         if summary is None:

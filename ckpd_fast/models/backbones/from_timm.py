@@ -71,7 +71,7 @@ class TimmBackbone(Backbone):
             "model_args": spec.architecture["arguments"],
             "pretrained_cfg": {
                 "input_size": [3, spec.image_size, spec.image_size],
-                "fixed_input_size": True,
+                "fixed_input_size": hasattr(self.net, "patch_embed"),
                 "mean": spec.mean,
                 "std": spec.std,
                 "interpolation": spec.interpolation,

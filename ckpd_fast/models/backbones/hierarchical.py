@@ -31,7 +31,7 @@ class Hierarchical(Backbone):
         _, cells, self.width = self._library_patches(self._probe()).shape
         self.grid = math.isqrt(cells)
 
-    def forward(self, x: Tensor, start: int = 0, patches: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, start: int = 0) -> Tensor:
         x = self.advance(x, start, self.stages)
         cells = self._final_norm(x)
         pooled = self._pooled(x, cells)

@@ -35,8 +35,6 @@ class Head(nn.Module, ABC):
     """Whether scores come from class means, so that `fit` must see them before training as well as after."""
     couples_rows = False
     """Whether `batch_loss` is in use."""
-    reads_grid = True
-    """Whether `summarise` needs every patch in its place, so that `base.patches` cannot leave any out."""
     reads_rows = False
     """Whether `fit` needs the summary of each image, not only their means and scatter."""
     stochastic = True

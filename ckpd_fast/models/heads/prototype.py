@@ -18,7 +18,7 @@ class PrototypeHead(Head):
     """
 
     uses_means = True
-    reads_grid = stochastic = False
+    stochastic = False
     centre: Tensor
     whitening: Tensor
     noise: Tensor

@@ -98,10 +98,11 @@ class Fecam(SimpleCil):
             self.covariances[label].lerp_(own.T.cov(correction=0), len(own) / self.seen[label])
             own = self.covariances[label].double()
             variance = own.diagonal().mean().clamp(min=1e-12)
-            between = (own.sum() - own.trace()) / (own.numel() - len(own))
+            # After a layer norm the mean covariance is negative, and shrinking towards it would leave no inverse.
+            between = ((own.sum() - own.trace()) / (own.numel() - len(own))).clamp(min=0)
             shrunk = own + self.rival.shrinkage * (variance * eye + between * (1 - eye))
             deviations = shrunk.diagonal().sqrt()
-            self.precisions[label] = torch.linalg.pinv(shrunk / deviations.outer(deviations), hermitian=True)
+            self.precisions[label] = torch.linalg.inv(shrunk / deviations.outer(deviations))
 
     def _scores(self, features: Tensor) -> Tensor:
         offsets = features - F.normalize(self.sums, dim=1)[:, None]
