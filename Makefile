@@ -7,7 +7,7 @@ SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
 .PHONY: demo test test-lowest lint bench bench-quick docs offline
 
 demo: $(VENV)/.installed
-	$(BIN)/ckpd run demo --overwrite
+	$(BIN)/ckpd sweep demo --vary adapt.method=ckpd,freeze --overwrite
 
 test: $(VENV)/.dev $(VENV)/references
 	$(BIN)/pytest $(ARGS)

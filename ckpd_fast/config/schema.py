@@ -6,7 +6,7 @@ opens without the file that registered a method which it no longer needs.
 
 from functools import reduce
 from operator import getitem
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -62,6 +63,8 @@ class PrototypeSettings(Settings):
     shrinkage: PositiveFloat = 1.0
     debias: Share = 0.0
     temperature: PositiveFloat = 16.0
+    between: NonNegativeFloat = 0.0
+    patch_weight: NonNegativeFloat = 1.0
 
 
 class RivalSettings(Settings):
@@ -113,7 +116,14 @@ class BaseSchedule(Schedule):
     seed: NonNegativeInt | None = None
     focus: Annotated[float, Field(gt=0, le=1)] = 1.0
     remember: PositiveInt | None = None
+    reuse: Share = 0.0
     max_epochs: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _rows_stand_alone(self) -> Self:
+        if self.focus < 1 and self.augment.mixup:
+            raise ValueError("Mixup blends pairs of rows, so it needs base.focus = 1")
+        return self
 
 
 class SessionSchedule(Schedule):
@@ -182,7 +192,8 @@ class Config(Settings):
 
 
 _ADDED = (
-    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "max_epochs")),
+    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "reuse", "max_epochs")),
+    *(f"prototype.{key}" for key in ("between", "patch_weight")),
     *(f"rival.{key}" for key in ("shrinkage", "width")),
     *(f"session.{key}" for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin")),
     *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),

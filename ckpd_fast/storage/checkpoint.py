@@ -22,6 +22,8 @@ class Checkpoint:
     resume: bool
     layout: str = ""
     """Of the parameters' names, which a library's next version may order differently."""
+    extras: tuple[Tensor, ...] = ()
+    """Other tensors that the steps change in place."""
 
     def check(self) -> None:
         """Refuse, before any work, a file that is not ours to replace or that belongs to another session."""
@@ -42,6 +44,7 @@ class Checkpoint:
 
     def save(self, optimizer: Optimizer, step: int) -> None:
         tensors: dict[str, Tensor] = {f"parameter/{index}": value for index, value in enumerate(_parameters(optimizer))}
+        tensors |= {f"extra/{index}": value for index, value in enumerate(self.extras)}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= files.prefixed(f"optimizer/{index}", state)
         files.write(self.path, _KIND, {"identity": self.identity, "layout": self.layout, "step": step}, tensors)
@@ -56,6 +59,8 @@ class Checkpoint:
             for index, parameter in enumerate(_parameters(optimizer)):
                 parameter.copy_(tensors[f"parameter/{index}"])
                 state[index] = files.under(f"optimizer/{index}", tensors)
+        for index, extra in enumerate(self.extras):
+            extra.copy_(tensors[f"extra/{index}"])
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         return header["step"]
 

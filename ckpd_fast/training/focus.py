@@ -7,6 +7,32 @@ from torch import Tensor
 _FLOOR = 0.02
 
 
+class Focus:
+    """The share of each batch that gets a backward pass, and what the forward passes before it have seen.
+
+    Those passes give each image's summary for nothing. Late in training it is close to the final one, and in a first
+    epoch it comes from a model that has not learned from that image.
+    """
+
+    def __init__(self, share: float, images: int, width: int, device: torch.device) -> None:
+        """With a `width` of 0, no summary is kept."""
+        self.share = share
+        self.summaries = torch.zeros(images, width, device=device)
+        self.steps = torch.zeros(images, dtype=torch.int64)
+        """The latest step, from 1, at which each image was seen."""
+
+    def see(self, items: Tensor, summaries: Tensor) -> None:
+        # An image can be in a batch twice, and which of two writes wins is not defined.
+        rows = {item % len(self.steps): row for row, item in enumerate(items.tolist())}
+        self.steps[list(rows)] = self.steps.max() + 1
+        if self.summaries.shape[1]:
+            self.summaries[list(rows)] = summaries[list(rows.values())]
+
+    def recent(self, share: float) -> Tensor:
+        """Whether each image has a summary from that last share of the steps."""
+        return (self.steps > (1 - share) * self.steps.max()) & bool(self.summaries.shape[1])
+
+
 def sample_rows(losses: Tensor, count: int, offset: float) -> tuple[Tensor, Tensor]:
     """`count` distinct rows, and weights under which their mean gradient is, in expectation, that of all rows.
 

@@ -115,10 +115,15 @@ def rehearsal_odds(classifier: Classifier, taught: Tensor, old: int, nearest: fl
     return odds.lerp((_SHARPNESS * likeness).softmax(0), nearest)
 
 
-def spread_over_each_class(labels: Tensor, limit: int, seed: int) -> Tensor:
-    """The numbers of `limit` images of each class, at random: a folder's first files are often alike."""
+def spread_over_each_class(labels: Tensor, limit: int, seed: int, free: Tensor | None = None) -> Tensor:
+    """The numbers of the `free` images, and of others until each class has `limit`.
+
+    They are drawn at random: a folder's first files are often alike.
+    """
+    free = torch.zeros(len(labels), dtype=torch.bool) if free is None else free
     order = torch.randperm(len(labels), generator=generator(seed, "sample"))
-    return order[first_of_each_class(labels[order], limit)].sort().values
+    order = torch.cat([order[free[order]], order[~free[order]]])
+    return free.index_fill(0, order[first_of_each_class(labels[order], limit)], True).nonzero()[:, 0]
 
 
 def first_of_each_class(labels: Tensor, limit: int) -> Tensor:

@@ -26,6 +26,7 @@ from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.batches import Batches, Rehearsal
 from ckpd_fast.training.events import Callback, Reporter
 from ckpd_fast.training.feed import Feed
+from ckpd_fast.training.focus import Focus
 from ckpd_fast.training.pixels import Images, decode_all
 from ckpd_fast.training.scoring import inference
 from ckpd_fast.training.step import Stepper, parameter_groups
@@ -139,6 +140,8 @@ class Session:
         self.margin: float | None = None
         self.separated = False
         self.plan: adapt.Plan | None = None
+        self.focus: Focus | None = None
+        self.reused = torch.zeros(len(self.labels), dtype=torch.bool)
         self.groups: list[dict[str, Any]] = []
 
     def judge(self) -> None:
@@ -149,6 +152,9 @@ class Session:
             self.margin = self.classifier.head.margin(self._summaries(self.sample, "judge"), labels)
             if self.margin is not None and self.margin >= wanted:
                 self.separated, self.steps = True, 0
+                # Without their views, its few images say that much less about the scatter.
+                views = max(self.schedule.augment.fixed_views, 1)
+                self.lesson = self.lesson._replace(whiten=self.lesson.whiten / views)
 
     def open(self, carried: adapt.Plan | None) -> None:
         """Choose what trains: in the base session the last blocks, and later what the method opens."""
@@ -179,6 +185,10 @@ class Session:
                 self.feed.keep(used, self.reporter)
             if distills and len(old := used[used % len(self.labels) >= len(self.images)]):
                 anchors = Anchors(old, self._summaries(old, "replay"), config.session.distill)
+        if not self.old and config.base.focus < 1:
+            width = head.summary_shape[0] if head.uses_means and config.base.reuse else 0
+            self.focus = Focus(config.base.focus, len(self.images), width, self.classifier.backbone.device)
+            checkpoint = checkpoint and replace(checkpoint, extras=(self.focus.summaries, self.focus.steps))
         adapt.train_adapters(self.classifier.backbone)
         train(
             Stepper(
@@ -188,7 +198,7 @@ class Session:
                 schedule,
                 config.runtime,
                 anchors,
-                1 if self.old else config.base.focus,
+                self.focus,
             ),
             batches,
             self.steps,
@@ -200,9 +210,13 @@ class Session:
         )
 
     def remember(self) -> None:
-        limit = None if self.old else self.config.base.remember
-        labels = self.images.labels
-        chosen = memory.spread_over_each_class(labels, limit, self.seed) if limit else torch.arange(len(labels))
+        base, labels = self.config.base, self.images.labels
+        chosen = torch.arange(len(labels))
+        if not self.old and base.remember:
+            if self.focus:
+                # A small class is worth a fresh pass.
+                self.reused = self.focus.recent(base.reuse) & (labels.bincount()[labels] > base.remember)
+            chosen = memory.spread_over_each_class(labels, base.remember, self.seed, self.reused)
         self._keep_means(self._with_views(chosen, self.schedule.augment.fixed_views), last=True)
         memory.keep_images(self.classifier, self.images, self.old, self.seed)
 
@@ -266,6 +280,11 @@ class Session:
         return runtime.add_up(found)
 
     def _summarise(self, items: Tensor) -> Tensor:
+        if self.focus and (reused := self.reused[items]).any():
+            found = self.focus.summaries[items]
+            if not reused.all():
+                found[~reused] = self._summarise(items[~reused])
+            return found
         x = self.feed.fixed(items)
         with inference(self.config.runtime.precision, x.device):
             return self.classifier.summarise(x, self.feed.start)

@@ -1,4 +1,7 @@
-"""One optimiser step on a global batch, divided among processes and accumulation steps. It never waits for a GPU."""
+"""One optimiser step on a global batch, divided among processes and accumulation steps.
+
+It waits for a GPU only to sample rows by their loss.
+"""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +22,7 @@ from ckpd_fast.runtime import upload
 from ckpd_fast.training.anchors import Anchors, drift
 from ckpd_fast.training.batches import Batch
 from ckpd_fast.training.feed import Feed
-from ckpd_fast.training.focus import sample_rows
+from ckpd_fast.training.focus import Focus, sample_rows
 from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
 from ckpd_fast.training.scoring import inference
 
@@ -64,9 +67,8 @@ class Stepper:
         schedule: Schedule,
         limits: RuntimeSettings,
         anchors: Anchors | None = None,
-        focus: float = 1.0,
+        focus: Focus | None = None,
     ) -> None:
-        """`focus` is the share of each batch that gets a backward pass."""
         self._head, self._feed, self._schedule, self._limits = classifier.head, feed, schedule, limits
         self._classifier, self._device, self._anchors, self._focus = (
             classifier,
@@ -91,7 +93,7 @@ class Stepper:
 
     def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
         """Take the step. Returns this rank's part of the batch's loss."""
-        batch = self._focused(batch) if self._focus < 1 else batch
+        batch = self._focused(batch, self._focus) if self._focus else batch
         ranks = runtime.world_size()
         turns = math.ceil(len(batch.items) / (ranks * (self._limits.micro_batch // 2 * 2)))
         pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]
@@ -120,7 +122,7 @@ class Stepper:
         self.optimizer.zero_grad()
         return total
 
-    def _focused(self, batch: Batch) -> Batch:
+    def _focused(self, batch: Batch, focus: Focus) -> Batch:
         """The rows are drawn on the host, from the whole batch, so that they are the same on any number of devices."""
         summaries = torch.zeros(len(batch), *self._head.summary_shape, device=self._device)
         for chunk in runtime.my_chunks(len(batch), self._feed.chunk_size):
@@ -130,7 +132,8 @@ class Stepper:
         with inference(self._limits.precision, self._device):
             targets = Targets(*(upload(field, self._device) for field in batch.targets))
             losses = self._head.row_losses(runtime.add_up(summaries), targets)[0].cpu()
-        rows, weights = sample_rows(losses, math.ceil(self._focus * len(batch)), float(batch.draws[0, -1] * 4096 % 1))
+        focus.see(batch.items, summaries)
+        rows, weights = sample_rows(losses, math.ceil(focus.share * len(batch)), float(batch.draws[0, -1] * 4096 % 1))
         return replace(batch.part(rows, slice(0)), weights=weights)
 
     def _forward(self, piece: Batch, weight: float) -> tuple[Tensor, Tensor | None]:

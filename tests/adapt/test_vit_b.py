@@ -38,10 +38,15 @@ def test_agrees_with_the_equations_in_float64_and_keeps_its_outputs(model, image
     torch.testing.assert_close(model(images[:2]), before, rtol=0, atol=1e-4)
 
 
-def test_agrees_with_peft_on_a_well_conditioned_layer(model, images):
+def test_agrees_with_peft_as_far_as_its_float32_reaches(model, images):
+    """Neighbouring singular values differ by 0.4% at the cut, so PEFT's rounding moves its BA, by thread count too."""
     name = "blocks.1.mlp.fc2"
+    rows = inputs_of(model, [name], images)[name].double()
+    b, a, _ = paper(model.get_submodule(name).weight, covariance(rows / rows.amax((1, 2), keepdim=True), 12), 128)
     plan = ckpd.decompose(model, ckpd.calibrate(model, [images], [name], scaling="max"), 128, None)
-    assert plan.spectra[name][0] < 2e4 * plan.spectra[name][-1]  # PEFT's fp32 is a sound oracle only up to here
-    corda = Corda(model, [name], 128)
+    assert distance(torch.mm(*plan.factors[name]), b @ a) < 5e-4
+    corda, spectrum = Corda(model, [name], 128), plan.spectra[name]
     corda.preprocess(images)
-    assert distance(corda.product(name), torch.mm(*plan.factors[name]).double()) < 5e-3
+    # An error of ε σ_max in the matrix turns the subspace by at most that over the gap.
+    bound = torch.finfo(torch.float32).eps * spectrum[0] / (spectrum[-129] - spectrum[-128])
+    assert distance(corda.product(name), b @ a) < bound < 0.5

@@ -113,6 +113,20 @@ def test_sampled_rows_are_distinct_hard_ones_and_unbiased(count):
     assert count == 16 or chances[0] > chances[3] > 5 * chances[1]
 
 
+def test_reused_summaries_are_the_right_images(recipes):
+    """With a backbone that hardly moves, they give the means that a fresh pass does, without that pass."""
+    settings = {"base.steps": 4, "base.backbone_lr": 1e-12, "base.focus": 0.5, "base.reuse": 1}
+    rows, means = [], []
+    for remember in (4, None):
+        learner, sizes = ckpd.Learner(recipes["prototype"], settings | {"base.remember": remember}), []
+        learner.model.backbone.blocks[-1].register_forward_pre_hook(lambda _, x, sizes=sizes: sizes.append(len(x[0])))
+        learner.learn(pairs("abc", 20) + pairs("d", 4))
+        rows.append(sum(sizes))
+        means.append(learner.model.memory.means)
+    torch.testing.assert_close(*means)
+    assert rows[1] - rows[0] == 60
+
+
 def test_a_stored_model_keeps_its_recipe_until_it_is_given_another(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/prototype", tmp_path / "model")
     assert ckpd.Learner.load(folder).learn(pairs("x", 3))["margin"] is None

@@ -41,7 +41,8 @@ class PrototypeHead(Head):
         self.gains = F.pad(self.gains, (0, new), value=1.0)
 
     def summarise(self, tokens: Tensor) -> Tensor:
-        return F.normalize(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1).float(), dim=1)
+        patches = self.settings.patch_weight * tokens[:, 1:].mean(1)
+        return F.normalize(torch.cat([tokens[:, 0], patches], dim=1).float(), dim=1)
 
     def keep(self, kept: Tensor) -> None:
         super().keep(kept)
@@ -75,6 +76,9 @@ class PrototypeHead(Head):
         elif not self.incremental:
             self.centre = means.mean(0)
         if scatter is not None:
+            if self.settings.between and not self.incremental and len(means) >= _FEWEST:
+                # Training stretches the directions that tell the base classes apart, and later classes lack them.
+                scatter = scatter + self.settings.between * means.T.cov(correction=0)
             self._whiten(scatter, share)
         prototypes = (means - self.centre) @ self.whitening
         self.gains = self._gains(prototypes, counts)
