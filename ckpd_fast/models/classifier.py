@@ -44,7 +44,7 @@ class Memory(nn.Module):
     def statistics(self) -> ClassStatistics:
         return ClassStatistics(self.means, self.counts)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         # Models of the first release have no samples.
         for name in ("samples", "owners"):
             own = getattr(self, name)

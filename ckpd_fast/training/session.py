@@ -101,7 +101,7 @@ def _identity(state: State, images: Images) -> str:
     """A name for the session that is the same whenever the model before it, its settings and its images are."""
     config = state.config
     if state.history:
-        parts = [lineage(state.history)[-1], config.identity({"seed", "session", "adapt"})]
+        parts: list[object] = [lineage(state.history)[-1], config.identity({"seed", "session", "adapt"})]
     else:
         parts = [config.base_seed, config.identity(set(FIXED_BY_BASE))]
     return _hash([images.digest, *parts])

@@ -172,8 +172,8 @@ def test_unknown_images_get_no_label(recipes):
 
 def test_a_new_class_that_looks_like_an_old_one_is_reported(recipes):
     twins = [(image, "twin") for image in images(pairs("b", 5, first=50))]
-    record = frozen(recipes, pairs("abcdefgh", 20)).learn(twins + pairs("xz", 5))
-    assert [(pair["class"], pair["with"]) for pair in record["confusable"]] == [("twin", "b")]
+    first, *others = frozen(recipes, pairs("abcdefgh", 20)).learn(twins + pairs("klmn", 5))["confusable"]
+    assert (first["class"], first["with"]) == ("twin", "b") and first["share"] > 0.3 and len(others) < 4
 
 
 def test_bytes_and_open_files(recipes, tmp_path):

@@ -57,9 +57,9 @@ class Backbone(nn.Module, ABC):
             raise ValueError(f"image_size {spec.image_size} is not a multiple of the patch size, {patch}")
         self.net: Any = net
         self.spec = spec
-        self.block_names = (
-            blocks if isinstance(blocks, list) else [f"{blocks}.{n}" for n in range(len(net.get_submodule(blocks)))]
-        )  # type: ignore[arg-type]
+        if isinstance(blocks, str):
+            blocks = [f"{blocks}.{name}" for name, _ in net.get_submodule(blocks).named_children()]
+        self.block_names = blocks
         self.image_size = spec.image_size
         self.grid = spec.image_size // patch
         self.width = width

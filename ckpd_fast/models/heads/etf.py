@@ -44,7 +44,7 @@ class EtfHead(Head):
         self.frame = torch.cat([self.frame[kept], self.frame[self.classes :]])
         super().keep(kept)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         self.frame = self.frame.new_empty(len(state.get(f"{prefix}frame", self.frame)), self.settings.width)
         super()._load_from_state_dict(state, prefix, *arguments)
 
