@@ -135,6 +135,7 @@ class SessionSchedule(Schedule):
     distill: NonNegativeFloat = 0.0
     whiten: NonNegativeFloat = 0.0
     margin: float | None = None
+    full_memory: PositiveInt = 1
 
 
 class AdaptSettings(Settings):
@@ -195,7 +196,10 @@ _ADDED = (
     *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "reuse", "max_epochs")),
     *(f"prototype.{key}" for key in ("between", "patch_weight")),
     *(f"rival.{key}" for key in ("shrinkage", "width")),
-    *(f"session.{key}" for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin")),
+    *(
+        f"session.{key}"
+        for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin", "full_memory")
+    ),
     *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),
 )
 """Settings that format 1 first lacked. Leaving them out of names lets an earlier release's checkpoints resume."""

@@ -34,6 +34,8 @@ from ckpd_fast.training.trainer import count_steps, train
 
 # Judging a session, choosing its subspace and starting its prototypes need no more images than this from each class.
 _SAMPLE = 16
+# Tokens that the old classes' covariances should be taken over.
+_REPLAY_ROWS = 3072
 
 
 def learn(
@@ -118,7 +120,9 @@ class Session:
         config = self.config = state.config
         self.images, self.reporter = images, reporter
         self.old = len(state.classes)
-        self.schedule: Schedule = config.session if self.old else config.base
+        # A few stored images hold the old classes against small changes only.
+        rate = config.session.backbone_lr * min(1, self.old / config.session.full_memory)
+        self.schedule: Schedule = config.session.model_copy(update={"backbone_lr": rate}) if self.old else config.base
         self.seed = derive_seed(config.seed if self.old else config.base_seed, len(state.history))
         classifier = self.classifier = copy.deepcopy(state.classifier)
 
@@ -161,7 +165,7 @@ class Session:
         backbone = self.classifier.backbone
         if self.steps and self.schedule.backbone_lr:
             if self.old:
-                replay = Replay(self.feed, torch.arange(len(self.images), len(self.labels)), self.sample)
+                replay = Replay(self.feed, self._replayed(), self.sample)
                 self.plan = open_backbone(backbone, self.config, carried, replay, self.seed, self.reporter)
             else:
                 backbone.unfreeze(self.config.base.blocks)
@@ -256,6 +260,13 @@ class Session:
             self.seed,
             rehearsal,
         )
+
+    def _replayed(self) -> Tensor:
+        """The memory's images. Too few of them would leave directions that old classes do use looking unused."""
+        images, backbone = torch.arange(len(self.images), len(self.labels)), self.classifier.backbone
+        wanted = math.ceil(_REPLAY_ROWS / (self.old * backbone.grid**2)) if self.config.adapt.contrast else 1
+        views = range(max(1, min(wanted, self.schedule.augment.fixed_views)))
+        return torch.cat([images + view * len(self.labels) for view in views])
 
     def _with_views(self, images: Tensor, views: int) -> Tensor:
         """These images and, where the head will learn from their scatter, more views of a sample of them."""

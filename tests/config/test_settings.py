@@ -87,6 +87,7 @@ CASES = {
     "session.replay": 2,
     "session.nearest": (1, PROTOTYPE | {"session.replay": 4}),
     "session.distill": 50,
+    "session.full_memory": 50,
     "session.whiten": (1, PROTOTYPE),
     "session.margin": (-1, PROTOTYPE),
     "adapt.blocks": 1,

@@ -21,7 +21,8 @@ from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 
 SMALL = flatten(load_config("small").model_dump(include={"session", "adapt"}))
-RECIPE = SMALL | {"adapt.rank": 4, "adapt.blocks": 1, "session.steps": 10, "session.margin": None}
+RECIPE = SMALL | {"adapt.rank": 4, "adapt.blocks": 1, "session.steps": 10}
+RECIPE |= {"session.margin": None, "session.full_memory": 1}
 
 
 @pytest.fixture(scope="module")
