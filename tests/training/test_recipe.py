@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms.functional import pil_to_tensor
 
 import ckpd_fast as ckpd
 from ckpd_fast.config.loading import load_config
@@ -16,7 +17,10 @@ from ckpd_fast.experiments.run import run
 from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
+from ckpd_fast.training import step
+from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.focus import sample_rows
+from ckpd_fast.training.memory import rehearsal_odds
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 
@@ -126,6 +130,52 @@ def test_reused_summaries_are_the_right_images(recipes):
         means.append(learner.model.memory.means)
     torch.testing.assert_close(*means)
     assert rows[1] - rows[0] == 60
+
+
+def test_a_focused_steps_gradient_is_that_of_its_weighted_rows(recipes, monkeypatch):
+    def change(focus, rows=None, weights=None):
+        monkeypatch.setattr(step, "sample_rows", lambda *_: (rows, weights))
+        learner = ckpd.Learner(recipes["prototype"], {"base.steps": 1, "base.focus": focus, "base.backbone_lr": 1})
+        before = learner.model.backbone.blocks[-1].mlp.fc1.weight.clone()
+        learner.learn(pairs("abcd", 4))
+        return learner.model.backbone.blocks[-1].mlp.fc1.weight - before
+
+    # Each row twice, with weights that add up to 2.
+    shares = torch.rand(16)
+    twice = change(0.5, torch.arange(16).repeat(2), 2 * torch.cat([shares, 1 - shares]))
+    uneven = change(0.5, torch.arange(16).repeat(2), 2 * torch.cat([shares, shares]) / (2 * shares.mean()))
+    torch.testing.assert_close(twice, change(1), rtol=0, atol=1e-5)
+    assert (uneven - twice).abs().max() > 1e-4
+
+
+def test_only_replayed_images_are_anchored():
+    summaries, weights = Anchors(torch.tensor([4, 7]), torch.eye(2), 3).of(torch.tensor([7, 0, 5, 4, 9]))
+    assert weights.tolist() == [3, 0, 0, 3, 0] and summaries[[0, 3]].tolist() == [[0, 1], [1, 0]]
+
+
+def test_the_memory_holds_each_classs_own_image_mean_and_scatter(recipes):
+    learner, data = ckpd.Learner(recipes["prototype"], {"base.steps": 0}), pairs("abcd", 30)
+    learner.learn(data)
+    model, pixels = learner.model, torch.stack([pil_to_tensor(image) for image, _ in data]).view(4, 30, 3, 16, 16)
+    assert all((own == image).flatten(1).all(1).any() for own, image in zip(pixels, model.memory.images, strict=True))
+    summaries = model.summarise(pixels.flatten(0, 1) / 255).view(4, 30, -1)
+    scatter = covariance(summaries - summaries.mean(1, keepdim=True), 120)
+    damped = scatter + scatter.diagonal().mean() * torch.eye(64)
+    torch.testing.assert_close(
+        model.head.whitening @ damped.float() @ model.head.whitening, torch.eye(64), rtol=0, atol=1e-2
+    )
+    odds = rehearsal_odds(model, torch.tensor([2]), 4, 0.5)
+    assert odds.argmax() == 2 and odds.min() >= 0.125 and odds.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("full_memory", "share"), [(2, 1), (8, 0.5)])
+def test_a_small_memory_lowers_the_rate(base, monkeypatch, full_memory, share):
+    rates, original = [], torch.optim.AdamW.step
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", lambda self: rates.append(self.param_groups[0]["lr"]) or original(self)
+    )
+    ckpd.Learner.load(base, RECIPE | {"session.full_memory": full_memory}).learn(pairs("ef", 2))
+    assert max(rates) == pytest.approx(share * SMALL["session.backbone_lr"])
 
 
 def test_a_stored_model_keeps_its_recipe_until_it_is_given_another(tmp_path):

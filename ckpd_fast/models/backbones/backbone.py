@@ -153,10 +153,11 @@ class Backbone(nn.Module, ABC):
         """Images to run at once without gradients. On a CPU, few enough that their activations stay in its caches."""
         if self.device.type != "cpu":
             return micro_batch
-        # All ranks must cut alike, whatever their threads.
-        threads = 2 if world_size() > 1 else max(2, torch.get_num_threads())
+        # Processors with AVX-512 have the larger caches. All ranks must cut alike, whatever they run on.
+        wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        shares = 2 if world_size() > 1 else max(2, torch.get_num_threads()) * (1 + wide)
         tokens = (self.image_size // 16 if self.hierarchical else self.grid) ** 2 or 1
-        return min(micro_batch, max(1, _TOKENS_A_THREAD * threads // tokens))
+        return min(micro_batch, max(1, _TOKENS_A_THREAD * shares // tokens))
 
     def unfreeze(self, blocks: int) -> None:
         """Let the last `blocks` blocks train. Asking for all of them, or more, frees the stem too."""
