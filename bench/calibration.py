@@ -14,7 +14,7 @@ import torch
 from ckpd_fast import runtime
 from ckpd_fast.data.folders import class_folders
 from ckpd_fast.storage import model_folder
-from ckpd_fast.training.calibration import calibrate
+from ckpd_fast.training.calibration import fit_calibration
 from ckpd_fast.training.scoring import chunk_size, score_chunks
 
 BINS = 15
@@ -29,7 +29,7 @@ def measure(model, folders):
     prepare, chunks = state.classifier.backbone.preprocess, runtime.chunks(len(samples), chunk_size(state))
     scores = torch.cat([part for _, part in score_chunks(state, lambda chunk: prepare.batch(samples[chunk]), chunks)])
     truth = torch.tensor([numbers.get(sample.label, -1) for sample in samples], device=scores.device)
-    calibration, (best, chosen) = calibrate(state), scores.max(1)
+    calibration, (best, chosen) = fit_calibration(state), scores.max(1)
     excess = (confidence := calibration.probabilities(scores).amax(1)) - (chosen == truth).float()
 
     def figures(rows):

@@ -6,7 +6,7 @@ opens without the file that registered a method which it no longer needs.
 
 from functools import reduce
 from operator import getitem
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -16,7 +16,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    model_validator,
 )
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -118,12 +117,6 @@ class BaseSchedule(Schedule):
     remember: PositiveInt | None = None
     reuse: Share = 0.0
     max_epochs: PositiveFloat | None = None
-
-    @model_validator(mode="after")
-    def _rows_stand_alone(self) -> Self:
-        if self.focus < 1 and self.augment.mixup:
-            raise ValueError("Mixup blends pairs of rows, so it needs base.focus = 1")
-        return self
 
 
 class SessionSchedule(Schedule):

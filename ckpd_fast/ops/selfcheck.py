@@ -10,11 +10,11 @@ import torch
 from ckpd_fast.ops import backends
 from ckpd_fast.ops.adapter import op as adapter
 from ckpd_fast.ops.conv import op as conv
-from ckpd_fast.ops.conv import step as conv_step
+from ckpd_fast.ops.conv import update as conv_step
 from ckpd_fast.ops.covariance import op as covariance
 from ckpd_fast.ops.scan import grid, sequence
 from ckpd_fast.ops.scan import op as scan
-from ckpd_fast.ops.scan import step as scan_step
+from ckpd_fast.ops.scan import update as scan_step
 from ckpd_fast.ops.svd import op as svd
 
 TOLERANCE = 1e-4

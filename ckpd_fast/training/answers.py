@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.state import State
-from ckpd_fast.training.calibration import calibrate
+from ckpd_fast.training.calibration import fit_calibration
 from ckpd_fast.training.scoring import Prediction, chunk_size, score_chunks
 
 
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 def answers(
     state: State, samples: Iterable[Sample], top_k: int, probability: bool, unknown: bool, skip_bad: bool
 ) -> Iterator[Any]:
-    calibration = calibrate(state) if probability or unknown else None
+    calibration = fit_calibration(state) if probability or unknown else None
     classes, prepare, samples = state.classes, state.classifier.backbone.preprocess, iter(samples)
     while chunk := list(islice(samples, chunk_size(state))):
         if skip_bad:

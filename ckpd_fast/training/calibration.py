@@ -20,13 +20,15 @@ from ckpd_fast.training.scoring import chunk_size, inference
 _DEVIATIONS = 2.1
 # A pair of classes is reported when one gets this share of the other's probability.
 _CONFUSABLE = 0.1
+# The samples of at most so many classes are scored at once. A larger model is calibrated on an even spread of them.
+_CLASSES = 512
 
 
 @dataclass(frozen=True)
 class Calibration:
     temperatures: Tensor
     thresholds: Tensor
-    """Both by class. An image takes those of its best class, so that no order of classes changes."""
+    """Both by class. An image takes those of its best class, so its classes keep their order."""
 
     def probabilities(self, scores: Tensor) -> Tensor:
         return (self.temperatures[scores.argmax(1), None] * scores).softmax(1)
@@ -36,8 +38,9 @@ class Calibration:
         return best >= self.thresholds[classes]
 
 
-def calibrate(state: State) -> Calibration:
-    scores, labels = _left_out(state, complete=True)
+def fit_calibration(state: State) -> Calibration:
+    count = len(state.classifier.memory.means)
+    scores, labels = _left_out(state, torch.arange(0, count, 1 + count // _CLASSES, device=state.device))
     sizes = torch.tensor([len(record["new_classes"]) for record in state.history], device=state.device)
     session = torch.repeat_interleave(sizes)
     best, chosen = scores.max(1)
@@ -60,6 +63,7 @@ def calibrate(state: State) -> Calibration:
         prior = (candidates / overall).log().square()
         temperatures[session == number] = candidates[(surprise(session[chosen] == number) + prior).argmin()]
         own = best[session[labels] == number]
+        own = own if len(own) else best
         deviation = (own if len(own) > 2 else best).std().nan_to_num(0)
         # A few scores underrate their spread, and those of an image against itself have none.
         reach = _DEVIATIONS * (1 + 3 / len(own)) * deviation
@@ -71,29 +75,29 @@ def calibrate(state: State) -> Calibration:
 
 def confusable(state: State, taught: list[str], old: int) -> list[dict[str, Any]]:
     """For each class just taught, the one of the first `old` classes that takes most of its images' probability."""
-    scores, labels = _left_out(state, complete=False)
     classes, pairs = state.classes, []
-    if not len(labels):
-        scores, labels = _left_out(state, complete=True)
-    # Two classes are confusable when their scores differ by little beside the usual lead over any class.
-    sharpness = 12 / (scores.amax(1, keepdim=True) - scores).mean().clamp(min=1e-12)
-    shares = (sharpness * scores).softmax(1)
-    for number in (number for number, name in enumerate(classes) if name in set(taught)):
-        rivals = shares[labels == number].mean(0).index_fill(0, labels.new_tensor(number), 0)[:old]
-        if rivals.max() >= _CONFUSABLE:
-            pairs.append({"class": classes[number], "with": classes[rivals.argmax()], "share": float(rivals.max())})
+    numbers = {name: number for number, name in enumerate(classes)}
+    for part in torch.tensor([numbers[name] for name in taught], device=state.device).split(_CLASSES):
+        scores, labels = _left_out(state, part)
+        # Two classes are confusable when their scores differ by little beside the usual lead over any class.
+        shares = (12 * scores / (scores.amax(1, keepdim=True) - scores).mean().clamp(min=1e-12)).softmax(1)
+        rivals = shares.scatter(1, labels[:, None], 0)[:, :old]
+        for number in part.tolist():
+            share, rival = rivals[labels == number].mean(0).max(0)
+            if share >= _CONFUSABLE:
+                pairs.append({"class": classes[number], "with": classes[rival], "share": float(share)})
     return sorted(pairs, key=lambda pair: -pair["share"])
 
 
-def _left_out(state: State, complete: bool) -> tuple[Tensor, Tensor]:
-    """The scores of the memory's samples, and their classes. With `complete`, a class without any lends its image."""
+def _left_out(state: State, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores of these classes' samples, and the class of each. One without any lends its stored image."""
     classifier, memory = state.classifier, state.classifier.memory
-    missing = (memory.owners.bincount(minlength=len(memory.means)) == 0).nonzero()[: None if complete else 0, 0]
+    own, missing = torch.isin(memory.owners, classes), classes[~torch.isin(classes, memory.owners)]
     scores, statistics = [], memory.statistics()
     with inference(state.config.runtime.eval_precision, state.device):
-        if len(memory.owners):
-            scores.append(classifier.head.left_out(memory.samples, memory.owners, statistics))
+        if own.any():
+            scores.append(classifier.head.left_out(memory.samples[own], memory.owners[own], statistics))
         for chunk in runtime.chunks(len(missing), chunk_size(state)):
             summaries = classifier.summarise(as_input(memory.images[missing[chunk]], state.device))
             scores.append(classifier.head.left_out(summaries, missing[chunk], statistics))
-    return torch.cat([memory.means.new_zeros(0, len(memory.means)), *scores]), torch.cat([memory.owners, missing])
+    return torch.cat(scores), torch.cat([memory.owners[own], missing])

@@ -189,7 +189,8 @@ class Session:
                 self.feed.keep(used, self.reporter)
             if distills and len(old := used[used % len(self.labels) >= len(self.images)]):
                 anchors = Anchors(old, self._summaries(old, "replay"), config.session.distill)
-        if not self.old and config.base.focus < 1:
+        # Mixup blends pairs of rows, which sampling would part.
+        if not self.old and config.base.focus < 1 and not schedule.augment.mixup:
             width = head.summary_shape[0] if head.uses_means and config.base.reuse else 0
             self.focus = Focus(config.base.focus, len(self.images), width, self.classifier.backbone.device)
             checkpoint = checkpoint and replace(checkpoint, extras=(self.focus.summaries, self.focus.steps))

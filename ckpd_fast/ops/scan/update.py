@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op
-from ckpd_fast.ops.bridges import abi, libraries, steps
+from ckpd_fast.ops.bridges import abi, libraries, to_steps
 from ckpd_fast.ops.checks import check_integers, check_shape, check_states, check_tensors, check_writable
-from ckpd_fast.ops.decoding import needs_reference, on_rows
+from ckpd_fast.ops.in_place import needs_reference, on_rows
 from ckpd_fast.ops.probe import fixed_inputs, step_error
 
 _HEADED = ("bgct", "bgc", "bgc", "gct", "bgt", "bgt", "gc", "bgc", "gc")
@@ -22,7 +22,7 @@ def _native(*arguments: Any) -> Tensor:
     state, B = tensors[0], tensors[4]
     heads, groups = (state.shape[1], B.shape[1]) if state.ndim == 4 else (1, 1)
     sizes = len(state), heads, *state.shape[-2:], heads // groups, soft
-    return steps.run("ckpd_scan_step_run", abi.ScanStep, sizes, tensors, _HEADED if state.ndim == 4 else _PLAIN)
+    return to_steps.run("ckpd_scan_step_run", abi.ScanStep, sizes, tensors, _HEADED if state.ndim == 4 else _PLAIN)
 
 
 def _reference(*arguments: Any) -> Tensor:

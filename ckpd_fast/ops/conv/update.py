@@ -7,16 +7,16 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op
-from ckpd_fast.ops.bridges import abi, libraries, steps
+from ckpd_fast.ops.bridges import abi, libraries, to_steps
 from ckpd_fast.ops.checks import check_integers, check_shape, check_tensors, check_writable
 from ckpd_fast.ops.conv.op import check_filter
-from ckpd_fast.ops.decoding import needs_reference, on_rows
+from ckpd_fast.ops.in_place import needs_reference, on_rows
 from ckpd_fast.ops.probe import fixed_inputs, step_error
 
 
 def _native(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
     sizes = *x.shape, state.shape[2], weight.shape[1], activate
-    return steps.run("ckpd_conv_step_run", abi.ConvStep, sizes, (state, x, weight, bias), ("bct", "bct", "ct", "c"))
+    return to_steps.run("ckpd_conv_step_run", abi.ConvStep, sizes, (state, x, weight, bias), ("bct", "bct", "ct", "c"))
 
 
 def _reference(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
