@@ -115,7 +115,7 @@ class BaseSchedule(Schedule):
     seed: NonNegativeInt | None = None
     focus: Annotated[float, Field(gt=0, le=1)] = 1.0
     remember: PositiveInt | None = None
-    reuse: Share = 0.0
+    focus_after: Share = 0.0
     max_epochs: PositiveFloat | None = None
 
 
@@ -186,7 +186,7 @@ class Config(Settings):
 
 
 _ADDED = (
-    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "reuse", "max_epochs")),
+    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "focus_after", "max_epochs")),
     *(f"prototype.{key}" for key in ("between", "patch_weight")),
     *(f"rival.{key}" for key in ("shrinkage", "width")),
     *(

@@ -43,6 +43,7 @@ class Batch:
     means: Tensor
     """The class of each mean row."""
     targets: Targets
+    step: int = 0
     weights: Tensor | None = None
     """Of each image row's loss, in a batch that was sampled from a larger one."""
 
@@ -61,7 +62,7 @@ class Batch:
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
         weights = None if self.weights is None else self.weights[images]
-        return Batch(self.items[images], self.draws[images], self.means[means], targets, weights)
+        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step, weights)
 
 
 def partners(count: int, device: torch.device | None = None) -> Tensor:
@@ -113,4 +114,4 @@ class Batches:
         rarity = len(own) / counts.count_nonzero() / counts[labels]
         targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
         draws = torch.rand(size, DRAWS, generator=random)
-        return Batch(views * len(self._labels) + images, draws, means, targets)
+        return Batch(views * len(self._labels) + images, draws, means, targets, step)

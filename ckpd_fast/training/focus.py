@@ -14,23 +14,17 @@ class Focus:
     epoch it comes from a model that has not learned from that image.
     """
 
-    def __init__(self, share: float, images: int, width: int, device: torch.device) -> None:
+    def __init__(self, share: float, first_step: int, images: int, width: int, device: torch.device) -> None:
         """With a `width` of 0, no summary is kept."""
-        self.share = share
+        self.share, self.first_step = share, first_step
         self.summaries = torch.zeros(images, width, device=device)
-        self.steps = torch.zeros(images, dtype=torch.int64)
-        """The latest step, from 1, at which each image was seen."""
+        self.seen = torch.zeros(images, dtype=torch.bool)
 
     def see(self, items: Tensor, summaries: Tensor) -> None:
-        # An image can be in a batch twice, and which of two writes wins is not defined.
-        rows = {item % len(self.steps): row for row, item in enumerate(items.tolist())}
-        self.steps[list(rows)] = self.steps.max() + 1
         if self.summaries.shape[1]:
-            self.summaries[list(rows)] = summaries[list(rows.values())]
-
-    def recent(self, share: float) -> Tensor:
-        """Whether each image has a summary from that last share of the steps."""
-        return (self.steps > (1 - share) * self.steps.max()) & bool(self.summaries.shape[1])
+            # An image can be in a batch twice, and which of two writes wins is not defined.
+            rows = {item % len(self.seen): row for row, item in enumerate(items.tolist())}
+            self.seen[list(rows)], self.summaries[list(rows)] = True, summaries[list(rows.values())]
 
 
 def sample_rows(losses: Tensor, count: int, offset: float) -> tuple[Tensor, Tensor]:

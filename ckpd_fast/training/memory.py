@@ -85,7 +85,7 @@ def keep_means(
         runtime.add_up(kept)
         _add_samples(memory, kept[places[sampled]], labels[sampled].to(device))
     single = (kept, labels.to(device)) if last and head.reads_rows else None
-    head.fit(ClassStatistics(memory.means, memory.counts, scatter, share, single))
+    head.fit(ClassStatistics(memory.means, memory.counts, scatter, share, single, last))
 
 
 def _add_means(memory: Memory, lesson: Lesson, taught: Tensor, means: Tensor) -> None:

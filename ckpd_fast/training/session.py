@@ -191,9 +191,10 @@ class Session:
                 anchors = Anchors(old, self._summaries(old, "replay"), config.session.distill)
         # Mixup blends pairs of rows, which sampling would part.
         if not self.old and config.base.focus < 1 and not schedule.augment.mixup:
-            width = head.summary_shape[0] if head.uses_means and config.base.reuse else 0
-            self.focus = Focus(config.base.focus, len(self.images), width, self.classifier.backbone.device)
-            checkpoint = checkpoint and replace(checkpoint, extras=(self.focus.summaries, self.focus.steps))
+            width = head.summary_shape[0] if head.uses_means and config.base.remember else 0
+            first = round(config.base.focus_after * self.steps)
+            self.focus = Focus(config.base.focus, first, len(self.images), width, self.classifier.backbone.device)
+            checkpoint = checkpoint and replace(checkpoint, extras=(self.focus.summaries, self.focus.seen))
         adapt.train_adapters(self.classifier.backbone)
         train(
             Stepper(
@@ -220,7 +221,7 @@ class Session:
         if not self.old and base.remember:
             if self.focus:
                 # A small class is worth a fresh pass.
-                self.reused = self.focus.recent(base.reuse) & (labels.bincount()[labels] > base.remember)
+                self.reused = self.focus.seen & (labels.bincount()[labels] > base.remember)
             chosen = memory.spread_over_each_class(labels, base.remember, self.seed, self.reused)
         self._keep_means(self._with_views(chosen, self.schedule.augment.fixed_views), last=True)
         memory.keep_images(self.classifier, self.images, self.old, self.seed)

@@ -93,7 +93,8 @@ class Stepper:
 
     def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
         """Take the step. Returns this rank's part of the batch's loss."""
-        batch = self._focused(batch, self._focus) if self._focus else batch
+        if self._focus and batch.step >= self._focus.first_step:
+            batch = self._focused(batch, self._focus)
         ranks = runtime.world_size()
         turns = math.ceil(len(batch.items) / (ranks * (self._limits.micro_batch // 2 * 2)))
         pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]

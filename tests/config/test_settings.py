@@ -81,7 +81,7 @@ CASES = {
     "base.seed": 1,
     "base.focus": (0.5, PROTOTYPE),
     "base.remember": 3,
-    "base.reuse": (1, PROTOTYPE | {"base.focus": 0.5, "base.remember": 3}),
+    "base.focus_after": (0.5, PROTOTYPE | {"base.focus": 0.5}),
     "prototype.between": (1, PROTOTYPE),
     "prototype.patch_weight": (0.2, PROTOTYPE),
     "session.replay": 2,

@@ -120,7 +120,7 @@ def test_sampled_rows_are_distinct_hard_ones_and_unbiased(count):
 
 def test_reused_summaries_are_the_right_images(recipes):
     """With a backbone that hardly moves, they give the means that a fresh pass does, without that pass."""
-    settings = {"base.steps": 4, "base.backbone_lr": 1e-12, "base.focus": 0.5, "base.reuse": 1}
+    settings = {"base.steps": 4, "base.backbone_lr": 1e-12, "base.focus": 0.5}
     rows, means = [], []
     for remember in (4, None):
         learner, sizes = ckpd.Learner(recipes["prototype"], settings | {"base.remember": remember}), []

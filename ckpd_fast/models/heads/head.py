@@ -27,6 +27,8 @@ class ClassStatistics(NamedTuple):
     """How much `scatter` should count against that of all earlier sessions together."""
     rows: tuple[Tensor, Tensor] | None = None
     """For a head that `reads_rows`, once a session, after its training: its images' summaries and their classes."""
+    trained: bool = True
+    """False while the session's training is still to come."""
 
 
 class Head(nn.Module, ABC):

@@ -69,14 +69,14 @@ class PrototypeHead(Head):
 
     @torch.no_grad()
     def fit(self, statistics: ClassStatistics) -> None:
-        means, counts, scatter, share, _ = statistics
+        means, counts, scatter, share, _, trained = statistics
         if self.base_classes < _FEWEST:
             # So few classes cannot be their own centre: one alone would have no direction left.
             self.centre = means.mean(0) * (1 - 1 / len(means))
         elif not self.incremental:
             self.centre = means.mean(0)
         if scatter is not None:
-            if self.settings.between and not self.incremental and len(means) >= _FEWEST:
+            if self.settings.between and trained and not self.incremental and len(means) >= _FEWEST:
                 # Training stretches the directions that tell the base classes apart, and later classes lack them.
                 scatter = scatter + self.settings.between * means.T.cov(correction=0)
             self._whiten(scatter, share)
