@@ -22,7 +22,9 @@ struct ConvTile : Tile {
     }
 
     // `value`, if step t of this chunk counts the input `back` steps earlier; otherwise zero.
-    Vec seen(int t, int back, Vec value) const { return !kPacked || sees(conv, batch, tokens[0] + t, back) ? value : Vec{}; }
+    Vec seen(int t, int back, Vec value) const {
+        return !kPacked || sees(conv, batch, tokens[0] + t, back) ? value : Vec{};
+    }
 
     // Shows `visit` each step of one vector, with its inputs, oldest first, and its sum before the activation.
     template <typename Visit>
@@ -99,7 +101,9 @@ void backward(const ckpd_conv& c, int64_t task) {
 
 }  // namespace
 
-void CKPD_ISA::conv_forward(const ckpd_conv& c, int64_t task) { (c.sequences ? forward<true> : forward<false>)(c, task); }
+void CKPD_ISA::conv_forward(const ckpd_conv& c, int64_t task) {
+    (c.sequences ? forward<true> : forward<false>)(c, task);
+}
 
 void CKPD_ISA::conv_backward(const ckpd_conv& c, int64_t task) {
     (c.sequences ? backward<true> : backward<false>)(c, task);

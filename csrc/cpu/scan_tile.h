@@ -34,7 +34,8 @@ struct ScanTile : Tile {
     // From a (batch, groups, states, channels) buffer; zeros if there is none.
     void read_state(const float* from, Row* to) const {
         memset(to, 0, scan.padded_states * sizeof(Row));
-        for (int64_t n = 0; from && n < scan.padded_states; ++n) read_row(from + channel_row(scan, batch, group, n), to[n]);
+        for (int64_t n = 0; from && n < scan.padded_states; ++n)
+            read_row(from + channel_row(scan, batch, group, n), to[n]);
     }
 
     void write_state(float* to, const Row* from) const {

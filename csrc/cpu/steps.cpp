@@ -14,7 +14,9 @@ struct Lanes {
     Vec read(const ckpd_typed_view& v, int64_t token = 0) const {
         return v.view.data ? load(at(v, token), count, v.view.channel) : Vec{};
     }
-    void write(const ckpd_typed_view& v, int64_t token, Vec value) const { store(at(v, token), value, count, v.view.channel); }
+    void write(const ckpd_typed_view& v, int64_t token, Vec value) const {
+        store(at(v, token), value, count, v.view.channel);
+    }
 };
 
 template <typename Body>
@@ -35,11 +37,14 @@ void CKPD_ISA::scan_step(const ckpd_scan_step& s, int64_t task) {
         const Vec step = s.softplus ? softplus(logit) : logit, drive = step * x, exponent = step * kLog2e;
         Vec sums[kLanes]{};
         for (int64_t n = 0; n < s.states; n += kLanes) {
-            const auto states = [&](const float* from, const ckpd_typed_view& v) { return load(from, s.states - n, v.view.token); };
+            const auto states = [&](const float* from, const ckpd_typed_view& v) {
+                return load(from, s.states - n, v.view.token);
+            };
             const Vec B = states(group.at(s.B, n), s.B), C = states(group.at(s.C, n), s.C);
             for (int i = 0; i < lanes.count; ++i) {
                 float* state = lanes.at(s.state, n, i);
-                const Vec h = exp2(exponent[i] * states(lanes.at(s.A, n, i), s.A)) * states(state, s.state) + drive[i] * B;
+                const Vec decay = exp2(exponent[i] * states(lanes.at(s.A, n, i), s.A));
+                const Vec h = decay * states(state, s.state) + drive[i] * B;
                 store(state, h, s.states - n, s.state.view.token);
                 sums[i] += h * C;
             }

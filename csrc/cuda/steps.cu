@@ -51,12 +51,13 @@ __global__ void __launch_bounds__(kThreads) step_conv(const __grid_constant__ ck
     const Channel mine = Channel::of_thread(1, c.channels);
     if (mine.batch >= c.batch) return;
     const auto input = [&](int64_t t) { return t < 0 ? mine.read(c.state, c.kept + t) : mine.read(c.x, t); };
-    for (int64_t t = 0; t < c.length; ++t) {
+    CKPD_ROLLED for (int64_t t = 0; t < c.length; ++t) {
         float sum = mine.read(c.bias);
-        for (int k = 0; k < c.width; ++k) sum = fmaf(mine.read(c.weight, k), input(t + k + 1 - c.width), sum);
+        CKPD_ROLLED for (int k = 0; k < c.width; ++k)
+            sum = fmaf(mine.read(c.weight, k), input(t + k + 1 - c.width), sum);
         mine.write(c.out, t, c.silu ? sum * sigmoid(sum) : sum);
     }
-    for (int64_t t = 0; t < c.kept; ++t) mine.write(c.state, t, input(t + c.length - c.kept));
+    CKPD_ROLLED for (int64_t t = 0; t < c.kept; ++t) mine.write(c.state, t, input(t + c.length - c.kept));
 }
 
 }  // namespace
