@@ -52,4 +52,4 @@ $(VENV)/references: | $(VENV)/.dev
 
 .venv-lowest/pins.txt: pyproject.toml
 	mkdir -p $(@D)
-	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $@
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",.*/\1==\2/p' $< > $@

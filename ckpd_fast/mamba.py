@@ -54,7 +54,10 @@ def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Te
     def masked(tokens: Tensor) -> Tensor:
         return tokens if mask is None else tokens * mask[:, -length:, None].to(tokens.dtype)
 
-    x, z = mixer.in_proj(masked(hidden_states)).mT.chunk(2, dim=1)
+    # Earlier versions of the library mask after this projection. With a bias, that gives other outputs.
+    early = hasattr(mixer, "slow_forward")
+    x, z = mixer.in_proj(hidden_states if early else masked(hidden_states)).mT.chunk(2, dim=1)
+    x = masked(x.mT).mT if early else x
     taps, bias = mixer.conv1d.weight[:, 0], mixer.conv1d.bias
     state = None if cache is None else cache.get_recurrent_state(layer, state_idx=0)
     decoding = state is not None and length == 1

@@ -6,7 +6,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -45,15 +45,12 @@ def decode(source: Any) -> Image.Image:
     if not isinstance(source, str | Path | bytes):
         return _picture(source if isinstance(source, Image.Image) else _from_array(source))
     source = Path(source) if isinstance(source, str) else source
-    with _open(source) as file:
-        pixels = _count(file)
-        with _one_large_image if pixels > _LARGE else nullcontext():
-            if pixels > _LARGE:
-                file.draft(None, (max(1, file.width // _shrink(pixels)), max(1, file.height // _shrink(pixels))))
-            try:
-                return _picture(_deep_colour(file, source))
-            finally:
-                file.close()  # frees the pixels, before the next large image is let in
+    # Closing frees the pixels, which has to happen before the next large image is let in.
+    with ExitStack() as turn, closing(_open(source)) as file:
+        if (pixels := _count(file)) > _LARGE:
+            turn.enter_context(_one_large_image)
+            file.draft(None, (max(1, file.width // _shrink(pixels)), max(1, file.height // _shrink(pixels))))
+        return _picture(_deep_colour(file, source))
 
 
 def _open(path: Path | bytes) -> Any:

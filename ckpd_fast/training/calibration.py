@@ -18,7 +18,7 @@ from ckpd_fast.training.scoring import chunk_size, inference
 
 # A known image's best score lies within so many deviations below their mean about 19 times in 20.
 _DEVIATIONS = 2.1
-# A pair of classes is reported when one gets this share of the other's probability.
+# A pair of classes is reported when this share of one's images is expected to go to the other.
 _CONFUSABLE = 0.1
 # The samples of at most so many classes are scored at once. A larger model is calibrated on an even spread of them.
 _CLASSES = 512
@@ -74,18 +74,19 @@ def fit_calibration(state: State) -> Calibration:
 
 
 def confusable(state: State, taught: list[str], old: int) -> list[dict[str, Any]]:
-    """For each class just taught, the one of the first `old` classes that takes most of its images' probability."""
+    """For each class just taught, the one of the first `old` classes that its images lead by least, if too little."""
     classes, pairs = state.classes, []
     numbers = {name: number for number, name in enumerate(classes)}
     for part in torch.tensor([numbers[name] for name in taught], device=state.device).split(_CLASSES):
         scores, labels = _left_out(state, part)
-        # Two classes are confusable when their scores differ by little beside the usual lead over any class.
-        shares = (12 * scores / (scores.amax(1, keepdim=True) - scores).mean().clamp(min=1e-12)).softmax(1)
-        rivals = shares.scatter(1, labels[:, None], 0)[:, :old]
+        leads = (scores.gather(1, labels[:, None]) - scores).scatter(1, labels[:, None], torch.inf)[:, :old]
         for number in part.tolist():
-            share, rival = rivals[labels == number].mean(0).max(0)
-            if share >= _CONFUSABLE:
-                pairs.append({"class": classes[number], "with": classes[rival], "share": float(share)})
+            own = leads[labels == number]
+            lead, rival = own.mean(0).min(0)
+            # Leads are taken to be normal. One image shows no spread, so it gets a usual one.
+            spread = own[:, rival].std() if len(own) > 1 else (scores.amax(1) - scores.mean(1)).mean() / 4
+            if (share := float(torch.special.ndtr(-lead / spread))) >= _CONFUSABLE:
+                pairs.append({"class": classes[number], "with": classes[rival], "share": share})
     return sorted(pairs, key=lambda pair: -pair["share"])
 
 
