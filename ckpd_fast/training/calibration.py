@@ -17,7 +17,7 @@ from ckpd_fast.training.pixels import as_input
 from ckpd_fast.training.scoring import chunk_size, inference
 
 # A known image's best score lies within so many deviations below their mean about 19 times in 20.
-_DEVIATIONS = 2.1
+_DEVIATIONS = 1.65
 # A pair of classes is reported when this share of one's images is expected to go to the other.
 _CONFUSABLE = 0.1
 # The samples of at most so many classes are scored at once. A larger model is calibrated on an even spread of them.
@@ -65,8 +65,9 @@ def fit_calibration(state: State) -> Calibration:
         own = best[session[labels] == number]
         own = own if len(own) else best
         deviation = (own if len(own) > 2 else best).std().nan_to_num(0)
-        # A few scores underrate their spread, and those of an image against itself have none.
-        reach = _DEVIATIONS * (1 + 3 / len(own)) * deviation
+        # Few samples, and classes of few images, underrate the spread. An image scored against itself shows none.
+        shots = state.classifier.memory.counts[session == number].float().median()
+        reach = (_DEVIATIONS + 10 / len(own) + 4 / shots) * deviation
         thresholds[session == number] = own.mean() - (
             reach if reach > 1e-4 * own.mean().abs() else own.mean().abs() / 2
         )

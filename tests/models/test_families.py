@@ -113,6 +113,8 @@ def assert_it_learns(name, recipes, folder):
 
 @pytest.mark.parametrize("architecture", HIERARCHICAL_TIMM)
 def test_timm_resnet_convnext_and_swin(tmp_path, recipes, architecture):
+    if "swin" in architecture:
+        pytest.importorskip("timm", "1.0.32")  # earlier ones cannot load a Swin without a classifier from a folder
     name, prepare, features = timm_folder(tmp_path, architecture, HIERARCHICAL_TIMM[architecture], {"crop_pct": 0.9})
 
     def as_cells(x):
