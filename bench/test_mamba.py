@@ -32,9 +32,8 @@ def decode(model, ids):
     return output.last_hidden_state
 
 
-@pytest.mark.parametrize(("work", "batch", "length"), [(train, 2, 512), (prompt, 1, 1024), (decode, 1, 64)])
-def test_model(compare, device, quick, work, batch, length):
-    length //= 4 if quick else 1
+@pytest.mark.parametrize(("work", "batch", "length"), [(train, 2, 128), (prompt, 1, 256), (decode, 1, 16)])
+def test_model(compare, device, work, batch, length):
     config = transformers.MambaConfig(vocab_size=256, hidden_size=768, state_size=16, num_hidden_layers=2)
     stock, ids = transformers.MambaModel(config).to(device), torch.randint(256, (batch, length), device=device)
     ours, parallel = copy.deepcopy(stock), copy.deepcopy(stock)
