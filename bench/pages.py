@@ -5,6 +5,7 @@ A page holds `<!-- NAME -->`, the generated text, and `<!-- end -->`.
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -107,7 +108,53 @@ def compiled(name, keys):
 
 
 def runs(folder):
-    return group_runs(read(f"experiments/{folder}/*.json"))
+    groups = group_runs(read(f"experiments/{folder}/*.json"))
+    # A rival's rate is in its stored settings and in the text, and would only lengthen every label.
+    return [replace(group, label=re.sub(r" session\.backbone_lr=\S+", "", group.label)) for group in groups]
+
+
+def whole_job():
+    stored = read("whole/*.json")["job"]["runs"]
+    ours = stored["ckpd run small"][0]["seconds"]
+    rows = [
+        [
+            name,
+            number(run["seconds"]),
+            f"{run['seconds'] / ours:.2f}×",
+            number(run["peak_mb"]),
+            f"{run['accuracy']:.2f}",
+        ]
+        for name, repeats in stored.items()
+        for run in repeats
+    ]
+    return table(["Job", "Seconds", "Time over ours", "Peak MB", "Average accuracy"], rows)
+
+
+def language_model():
+    rows = [
+        [name, number(run["seconds"]), number(run["peak_mb"]), *(f"{a:.2f} to {b:.2f}" for a, b in losses)]
+        for name, run in read("whole/*.json")["language-model"].items()
+        for losses in [zip(run["before"], run["after"], strict=True)]
+    ]
+    return table(["Method", "Set-up seconds", "Peak MB", "Loss on the new text", "Loss on the unrelated one"], rows)
+
+
+def calibration():
+    def cell(figures, key, form):
+        return "" if figures.get(key) is None else format(figures[key], form)
+
+    rows = [
+        [f"{model}: {group}", f["images"], cell(f, "error", ".3f"), cell(f, "accepted", ".1%"), cell(f, "auroc", ".3f")]
+        for model, groups in read("whole/*.json")["calibration"].items()
+        for group, f in groups.items()
+    ]
+    return table(["Model and classes", "Images", "Calibration error", "Given a label", "AUROC"], rows)
+
+
+def own_runs(folder):
+    """`small` as it is, and with the backbone frozen."""
+    groups = (group for group in runs(folder) if group.first["config"]["name"] == "small")
+    return [group for group in groups if group.first["config"]["adapt"]["method"] in ("ckpd", "freeze")]
 
 
 def headline():
@@ -127,10 +174,16 @@ BLOCKS = {
     "cuda scan": lambda: compiled("scan", ("pass", "tile_states", "dtype")),
     "triton": lambda: compiled("triton", ("case", "kernel")),
     "test": lambda: markdown(tables.summary(runs("test"))),
-    "methods": lambda: markdown(tables.summary(runs("methods"))),
-    "transfer": lambda: markdown(tables.summary(runs("transfer"))),
     "validation": lambda: markdown(tables.summary(runs("validation"))),
-    "validation time": lambda: markdown(tables.time_by_stage(runs("validation"))),
+    "stages": lambda: markdown(tables.time_by_stage(own_runs("validation"))),
+    "domains": lambda: markdown(tables.retained(runs("domains"))),
+    "own domains": lambda: markdown(tables.retained(own_runs("domains"))),
+    "over time": lambda: markdown(tables.over_time(own_runs("domains")[0])),
+    "21k": lambda: markdown(tables.summary(runs("21k"))),
+    "demo": lambda: markdown(tables.summary(runs("demo"))),
+    "job": whole_job,
+    "language model": language_model,
+    "calibration": calibration,
     "cost": lambda: markdown(tables.cost(runs("full-size"))),
 }
 

@@ -1,9 +1,9 @@
 """What a model folder says about itself. Reading it needs no torch."""
 
+import json
+import struct
 from pathlib import Path
 from typing import Any
-
-from safetensors import safe_open
 
 from ckpd_fast import files
 
@@ -32,14 +32,24 @@ def read_info(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
     weights = folder / Path(manifest["weights"]).name
     try:
-        with files.damage_named(weights), safe_open(weights, "np") as file:
-            counts, size = file.get_tensor("classifier/memory.counts").tolist(), weights.stat().st_size
+        counts, size = _counts(weights), weights.stat().st_size
     except FileNotFoundError:
         if read_manifest(folder) != manifest:  # a writer has just replaced the model
             return read_info(folder)
         raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
     with files.damage_named(folder / MANIFEST):
         return describe(manifest["sessions"], counts, manifest["backbone"], manifest["config"]) | {"bytes": size}
+
+
+def _counts(weights: Path) -> list[int]:
+    """Read by hand, since importing NumPy for safetensors would be a third of `ckpd info`'s time."""
+    with files.damage_named(weights), weights.open("rb") as file:
+        header = file.read(min(int.from_bytes(file.read(8), "little"), weights.stat().st_size))
+        start, stop = json.loads(header)["classifier/memory.counts"]["data_offsets"]
+        file.seek(start, 1)
+        if len(content := file.read(stop - start)) < stop - start:
+            raise ValueError(f"{weights} is damaged or truncated")
+        return [count for (count,) in struct.iter_unpack("<q", content)]
 
 
 def describe(
