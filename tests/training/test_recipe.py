@@ -21,6 +21,7 @@ from ckpd_fast.training import step
 from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.focus import sample_rows
 from ckpd_fast.training.memory import rehearsal_odds
+from ckpd_fast.training.scoring import StageCache
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 
@@ -65,7 +66,7 @@ def test_only_the_last_blocks_change_and_by_the_adapters_rank(base):
 
 def test_distillation_holds_the_old_images_in_place(base):
     def drift(weight):
-        learner = ckpd.Learner.load(base, RECIPE | {"session.distill": weight, "session.steps": 30})
+        learner = ckpd.Learner.load(base, RECIPE | {"session.distill": weight, "session.steps": 80})
         old = learner.model.memory.images / 255
         before = learner.model.summarise(old)
         learner.learn(pairs("ef", 5))
@@ -146,6 +147,15 @@ def test_a_focused_steps_gradient_is_that_of_its_weighted_rows(recipes, monkeypa
     uneven = change(0.5, torch.arange(16).repeat(2), 2 * torch.cat([shares, shares]) / (2 * shares.mean()))
     torch.testing.assert_close(twice, change(1), rtol=0, atol=1e-5)
     assert (uneven - twice).abs().max() > 1e-4
+
+
+def test_a_changed_backbone_outdates_what_scoring_kept():
+    cache = StageCache(1 << 20, 2, 3)
+    cache.put((0, 2), torch.ones(2, 5, 4), torch.ones(2, 8))
+    cache.outdate(3)
+    assert cache.tokens and not cache.summaries
+    cache.outdate(2)
+    assert not cache.tokens
 
 
 def test_only_replayed_images_are_anchored():
