@@ -4,6 +4,12 @@ project(ckpd_native LANGUAGES NONE)
 
 option(CKPD_CUDA "Build the CUDA library when nvcc is found" ON)
 
+# An editable install reads these from the checkout. As a second entry of `wheel.packages`, they would put the whole
+# checkout on its `ckpd_fast.__path__`.
+if(SKBUILD_STATE STREQUAL "wheel")
+  install(DIRECTORY ../kernels DESTINATION ckpd_fast PATTERN __pycache__ EXCLUDE)
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)

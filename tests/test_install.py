@@ -79,3 +79,8 @@ def test_importing_is_light_needs_no_triton_and_shadows_nothing():
 
 def test_the_checkout_needs_no_symbolic_links():
     assert not [path for path in (ROOT / "ckpd_fast").rglob("*") if path.is_symlink()]
+
+
+def test_an_editable_install_does_not_make_the_checkout_part_of_the_package(tmp_path):
+    code = "import importlib.util as u; assert u.find_spec('ckpd_fast.kernels') and not u.find_spec('ckpd_fast.tests')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
