@@ -1,14 +1,23 @@
-/* The C interface of libckpd_cpu and libckpd_cuda. ckpd_fast/ops/bridges/abi.py mirrors these structs.
+/* The C interface of libckpd_cpu, and the arguments of the CUDA kernels, for which ckpd_fast/ops/cuda has the same
+ * functions. ckpd_fast/ops/bridges/abi.py mirrors these structs.
  *
- * The libraries allocate nothing and trust their arguments: the caller checks shapes and owns every buffer.
+ * Native code allocates nothing and trusts its arguments: the caller checks shapes and owns every buffer.
  * A function that returns a string returns NULL on success and a static message on failure.
  */
 #pragma once
 
+#ifdef __CUDACC_RTC__ /* NVRTC has no system headers */
+typedef unsigned short uint16_t;
+typedef int int32_t;
+typedef unsigned uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+#else
 #include <stdint.h>
+#endif
 
 #define CKPD_API __attribute__((visibility("default")))
-#define CKPD_ABI_VERSION 2
+#define CKPD_ABI_VERSION 3
 
 enum { CKPD_FLOAT32, CKPD_FLOAT16, CKPD_BFLOAT16 };
 enum { CKPD_PORTABLE, CKPD_AVX2, CKPD_AVX512 };
@@ -50,6 +59,7 @@ typedef struct {
     int64_t batch_parts, channel_parts; /* P and Q below: partial sums, for the caller to add up */
     int64_t workspace_floats;
     int64_t accumulate; /* if set, the output views are float32 and start at zero */
+    int64_t segments, segment_length; /* CUDA: how each sequence is cut, to be scanned side by side */
 
     ckpd_view u, delta, z;
     ckpd_view y; /* only with z: written by the forward pass and read by the backward pass */
@@ -66,6 +76,10 @@ typedef struct {
     float *dB, *dC;        /* (Q, batch, length, groups, N) */
     float *dD, *dbias;     /* (P, groups, channels) */
     float* workspace;
+
+    /* CUDA, with more than one segment: parts of the workspace. */
+    float *starts, *ends; /* (batch, segments, groups, N, channels): each one's first state, and its last one's gradient */
+    float* spans;         /* (batch, segments, groups, channels): the sum of its steps */
 } ckpd_scan;
 
 #define CKPD_CONV_WIDTH 4
@@ -121,6 +135,7 @@ typedef struct {
     float* workspace;
 } ckpd_product;
 
+#ifndef __CUDACC_RTC__
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -138,4 +153,5 @@ CKPD_API const char* ckpd_product_run(const ckpd_product* product);
 
 #ifdef __cplusplus
 }
+#endif
 #endif

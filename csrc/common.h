@@ -4,7 +4,7 @@
 #include "ckpd.h"
 
 #ifdef __CUDACC__
-#define CKPD_INLINE __host__ __device__ __forceinline__
+#define CKPD_INLINE __device__ __forceinline__
 #else
 #define CKPD_INLINE inline
 #endif
@@ -17,13 +17,6 @@ constexpr float kLn2 = 0.693147180559945309f;
 
 CKPD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 CKPD_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-
-// log(1 + e) for e in [0, 1], given s = e / (2 + e): the series of 2 atanh(s), to a relative 2e-8.
-template <typename Real>
-CKPD_INLINE Real log1p_series(Real s) {
-    const Real q = s * s, tail = 2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)));
-    return s * (2.f + q * (2.f / 3 + q * (2.f / 5 + q * tail)));
-}
 
 // The derivative of x sigmoid(x).
 template <typename Real>

@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
@@ -22,7 +23,7 @@ def sdist(tmp_path_factory):
 
 
 def install_and_run(source, hidden, folder, recipe, dataset):
-    """The libraries that were built, the backends that a run took, and what it said."""
+    """The libraries that were built, the backends that a run took, and what it said. No nvcc is in reach."""
     site, packages = folder / "site", folder / "packages"
     options = [f"--config-settings=cmake.define.CMAKE_{language}_COMPILER=NOTFOUND" for language in hidden]
     subprocess.run([*PIP, "--target", site, *options, source], check=True)
@@ -46,13 +47,17 @@ def install_and_run(source, hidden, folder, recipe, dataset):
     run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert (site / "ckpd_fast/kernels/covariance.py").is_file() and not (site / "kernels").exists()
+    if torch.version.cuda:
+        code = "from ckpd_fast.ops.cuda import catalogue as k, compiler as c; c.machine_code(k.CHAIN.source(), 80)"
+        environment |= {"PATH": "", "XDG_CACHE_HOME": str(folder)}
+        subprocess.run([sys.executable, "-S", "-c", code], cwd=folder, env=environment, check=True)
     backends = json.loads((folder / "r/results.json").read_bytes())["backends"]
     return [path.name for path in site.rglob("*.so")], backends["selective_scan_2d"], run.stderr
 
 
 @pytest.mark.install
-def test_from_the_sdist_with_no_nvcc(sdist, tmp_path, recipes, dataset):
-    assert install_and_run(sdist, ["CUDA"], tmp_path, recipes["etf"], dataset)[:2] == (["libckpd_cpu.so"], "native")
+def test_from_the_sdist(sdist, tmp_path, recipes, dataset):
+    assert install_and_run(sdist, [], tmp_path, recipes["etf"], dataset)[:2] == (["libckpd_cpu.so"], "native")
 
 
 @pytest.mark.install

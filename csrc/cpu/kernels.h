@@ -9,24 +9,31 @@ constexpr int kTileChannels = 64;
 constexpr int kStateBlock = 4;
 constexpr int kStepChannels = 512;  // for each task of a decoding step
 
-// The product takes its rows in chunks, packed into panels of three vectors. Two panels stay in the L2 cache.
-constexpr int kPanelLines = 512;
+// The product takes its rows in chunks, packed into panels of three vectors. A task has a square of the output, whose
+// panels stay in a 512 KB L2 cache.
+constexpr int kPanelLines = 256;
+constexpr int kSquare = 192;
 constexpr int kPackLines = 16;  // for each packing task
 
 namespace {
 
 constexpr int product_panel(int64_t isa) { return isa == CKPD_AVX512 ? 48 : isa == CKPD_AVX2 ? 24 : 12; }
 
-// Where things lie in the product's workspace, in floats.
+// Where things lie in the product's workspace, in floats. The triangle of a symmetric product is summed in `tiles`, and
+// so is a product whose output is ragged or has gaps in its rows. Any other goes straight to the output.
 struct ProductLayout {
-    const int64_t rows, rows_per_line, chunk_rows, panel, x_panels, y_panels, packed_x = 0, packed_y, tiles, floats;
+    const int64_t rows, rows_per_line, chunk_rows, panel, panel_floats, x_panels, y_panels, x_squares, y_squares;
+    const bool direct;
+    const int64_t packed_x = 0, packed_y, tiles, floats;
 
     explicit ProductLayout(const ckpd_product& p)
         : rows(p.rows), rows_per_line(1 + p.paired), chunk_rows(kPanelLines * rows_per_line),
-          panel(product_panel(p.place.isa)), x_panels(ceil_div(p.x.columns, panel)),
-          y_panels(p.y.data ? ceil_div(p.y.columns, panel) : x_panels),
-          packed_y(p.y.data ? x_panels * kPanelLines * panel : 0), tiles(packed_y + y_panels * kPanelLines * panel),
-          floats(tiles + x_panels * y_panels * panel * panel) {}
+          panel(product_panel(p.place.isa)), panel_floats(kPanelLines * panel + 16),  // each starts in another cache set
+          x_panels(ceil_div(p.x.columns, panel)), y_panels(p.y.data ? ceil_div(p.y.columns, panel) : x_panels),
+          x_squares(ceil_div(x_panels * panel, kSquare)), y_squares(ceil_div(y_panels * panel, kSquare)),
+          direct(p.y.data && p.out.column == 1 && p.x.columns % panel == 0 && p.y.columns % panel == 0),
+          packed_y(p.y.data ? x_panels * panel_floats : 0), tiles(packed_y + y_panels * panel_floats),
+          floats(tiles + !direct * (p.y.data ? x_panels * y_panels : x_panels * (x_panels + 1) / 2) * panel * panel) {}
 
     int64_t lines(int64_t first_row) const { return ceil_div(lesser(chunk_rows, rows - first_row), rows_per_line); }
 };
@@ -34,7 +41,7 @@ struct ProductLayout {
 }  // namespace
 
 // Each runs one task. For the scan and the convolution that is a channel tile of one sequence, but for scan_backward,
-// a (batch part, channel part) pair. For the product it is a few lines to pack, or one tile of the output.
+// a (batch part, channel part) pair. For the product it is a few lines to pack, or one square of the output.
 #define CKPD_DECLARE_KERNELS(isa)                                                        \
     namespace isa {                                                                      \
     void scan_forward(const ckpd_scan& scan, int64_t task, float* workspace);            \

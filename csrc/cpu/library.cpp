@@ -115,7 +115,7 @@ const char* ckpd_product_run(const ckpd_product* product) {
     const ProductLayout layout(p);
     const auto pack = CKPD_KERNEL(p.place.isa, product_pack), multiply = CKPD_KERNEL(p.place.isa, product_multiply);
     for (int64_t first = 0; first < p.rows; first += layout.chunk_rows) {
-        const int64_t packs = ceil_div(layout.lines(first), kPackLines), tiles = layout.x_panels * layout.y_panels;
+        const int64_t packs = ceil_div(layout.lines(first), kPackLines), tiles = layout.x_squares * layout.y_squares;
         parallel_for(packs, p.place.threads, [&](int64_t task, int) { pack(p, first, task); });
         parallel_for(tiles, p.place.threads, [&](int64_t task, int) { multiply(p, first, task); });
     }

@@ -28,28 +28,47 @@ Vec read(const ckpd_product& p, const ckpd_matrix& m, int64_t row, int64_t colum
 }
 
 // Packs one line of every panel, and returns the squares of its values.
-Vec pack_line(const ckpd_product& p, const ckpd_matrix& m, int64_t row, float* line) {
+Vec pack_line(const ckpd_product& p, const ckpd_matrix& m, int64_t row, float* line, int64_t panel_floats) {
     const float scale = p.scale && row < p.rows ? p.scale[row / p.rows_per_scale] : 1.f;
-    Vec squares{};
-    for (int64_t first = 0; first < m.columns; first += kPanel, line += kPanelLines * kPanel)
-        for (int v = 0; v < kPanel; v += kLanes) {
-            Vec value = read(p, m, row, first + v) * scale;
-            squares += value * value;
+    Vec squares[kPanelVectors]{};
+    int64_t first = 0;
+    if (p.dtype == CKPD_FLOAT32 && m.column == 1 && row < p.rows)
+        for (const float* from = static_cast<const float*>(m.data) + row * m.row; first + kPanel <= m.columns;
+             first += kPanel, line += panel_floats)
+            for (int v = 0; v < kPanelVectors; ++v) {
+                const Vec value = load(from + first + v * kLanes) * scale;
+                squares[v] += value * value;
+                store(line + v * kLanes, value);
+            }
+    for (; first < m.columns; first += kPanel, line += panel_floats)
+        for (int v = 0; v < kPanelVectors; ++v) {
+            Vec value = read(p, m, row, first + v * kLanes) * scale;
+            squares[v] += value * value;
             if (p.paired) {
-                const Vec next = read(p, m, row + 1, first + v);
-                squares += next * next;
+                const Vec next = read(p, m, row + 1, first + v * kLanes);
+                squares[v] += next * next;
                 value = Vec(Bits(value) >> 16 | Bits(next));
             }
-            store(line + v, value);
+            store(line + v * kLanes, value);
         }
-    return squares;
+    return squares[0] + squares[1] + squares[2];
 }
 
+void prefetch(const float* line) { __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(line) + 12 * kPanel * sizeof(float))); }
+
 template <bool kPaired>
-void multiply(const float* left, const float* right, int64_t lines, float* tile, bool first) {
+void multiply(const float* left, const float* right, int64_t lines, float* tile, int64_t stride, bool first) {
     for (int top = 0; top < kPanel; top += kSliver) {
         Vec sums[kSliver][kPanelVectors]{};
+        for (int i = 0; i < kSliver; ++i)
+            for (int v = 0; v < kPanel; v += 16) __builtin_prefetch(tile + (top + i) * stride + v, 1);
+#pragma GCC unroll 4
         for (int64_t k = 0; k < lines; ++k) {
+            // A panel of AVX-512 vectors is larger than the L1 cache. Past the last line this fetches the next panel.
+            if constexpr (kLanes == 16) {
+                for (int v = 0; v < kPanelVectors; ++v) prefetch(right + k * kPanel + v * kLanes);
+                prefetch(left + k * kPanel + top);
+            }
             Vec b[kPanelVectors];
             for (int v = 0; v < kPanelVectors; ++v) b[v] = load(right + k * kPanel + v * kLanes);
 #pragma GCC unroll 8
@@ -73,10 +92,27 @@ void multiply(const float* left, const float* right, int64_t lines, float* tile,
 #pragma GCC unroll 8
         for (int i = 0; i < kSliver; ++i)
             for (int v = 0; v < kPanelVectors; ++v) {
-                float* to = tile + (top + i) * kPanel + v * kLanes;
+                float* to = tile + (top + i) * stride + v * kLanes;
                 store(to, first ? sums[i][v] : sums[i][v] + load(to));
             }
     }
+}
+
+// Adds a finished tile to the output at (top, left); `mirrored`, its transpose at (left, top).
+void add_tile(const ckpd_product& p, const float* tile, int64_t top, int64_t left, bool mirrored) {
+    const int64_t height = (p.y.data ? p.y : p.x).columns;
+    for (int r = 0; r < kPanel; r += kLanes)
+        for (int c = 0; c < kPanel; c += kLanes) {
+            Vec block[kLanes];
+            for (int i = 0; i < kLanes; ++i) block[i] = load(tile + (r + i) * kPanel + c);
+            if (mirrored) transpose(block);
+            const int64_t row = mirrored ? left + c : top + r, column = mirrored ? top + r : left + c;
+            const int64_t count = p.x.columns - column;
+            for (int i = 0; count > 0 && i < lesser(kLanes, height - row); ++i) {
+                float* to = static_cast<float*>(p.out.data) + (row + i) * p.out.row + column * p.out.column;
+                store(to, block[i] + load(to, count, p.out.column), count, p.out.column);
+            }
+        }
 }
 
 }  // namespace
@@ -86,30 +122,31 @@ void CKPD_ISA::product_pack(const ckpd_product& p, int64_t first_row, int64_t ta
     Vec squares{};
     for (int64_t line = task * kPackLines; line < (task + 1) * kPackLines; ++line) {
         const int64_t row = first_row + line * layout.rows_per_line;
-        squares += pack_line(p, p.x, row, p.workspace + layout.packed_x + line * kPanel);
-        if (p.y.data) pack_line(p, p.y, row, p.workspace + layout.packed_y + line * kPanel);
+        squares += pack_line(p, p.x, row, p.workspace + layout.packed_x + line * kPanel, layout.panel_floats);
+        if (p.y.data) pack_line(p, p.y, row, p.workspace + layout.packed_y + line * kPanel, layout.panel_floats);
     }
     for (int i = 0; i < kLanes; ++i) p.squares[task] += squares[i];
 }
 
 void CKPD_ISA::product_multiply(const ckpd_product& p, int64_t first_row, int64_t task) {
     const ProductLayout layout(p);
-    const int64_t i = task / layout.x_panels, j = task % layout.x_panels;
-    if (!p.y.data && j < i) return;
-    float* tile = p.workspace + layout.tiles + task * kPanel * kPanel;
-    (p.paired ? multiply<true> : multiply<false>)(p.workspace + layout.packed_y + i * kPanelLines * kPanel,
-                                                  p.workspace + layout.packed_x + j * kPanelLines * kPanel,
-                                                  layout.lines(first_row), tile, first_row == 0);
-    if (first_row + layout.chunk_rows < p.rows) return;
-
-    const int64_t height = lesser(kPanel, (p.y.data ? p.y : p.x).columns - i * kPanel);
-    const int64_t width = lesser(kPanel, p.x.columns - j * kPanel);
-    float* out = static_cast<float*>(p.out.data);
-    for (int64_t r = 0; r < height; ++r)
-        for (int64_t c = 0; c < width; ++c)
-            out[(i * kPanel + r) * p.out.row + (j * kPanel + c) * p.out.column] += tile[r * kPanel + c];
-    if (p.y.data || i == j) return;
-    for (int64_t c = 0; c < width; ++c)
-        for (int64_t r = 0; r < height; ++r)
-            out[(j * kPanel + c) * p.out.row + (i * kPanel + r) * p.out.column] += tile[r * kPanel + c];
+    constexpr int kSide = kSquare / kPanel;
+    const int64_t top = task / layout.x_squares * kSide, left = task % layout.x_squares * kSide;
+    const auto kernel = p.paired ? multiply<true> : multiply<false>;
+    for (int64_t j = left; j < lesser(left + kSide, layout.x_panels); ++j)
+        for (int64_t i = top; i < lesser(top + kSide, p.y.data ? layout.y_panels : j + 1); ++i) {
+            const float* y = p.workspace + layout.packed_y + i * layout.panel_floats;
+            const float* x = p.workspace + layout.packed_x + j * layout.panel_floats;
+            if (layout.direct) {
+                float* out = static_cast<float*>(p.out.data) + (i * p.out.row + j) * kPanel;
+                kernel(y, x, layout.lines(first_row), out, p.out.row, false);
+                continue;
+            }
+            const int64_t index = p.y.data ? j * layout.y_panels + i : j * (j + 1) / 2 + i;
+            float* tile = p.workspace + layout.tiles + index * kPanel * kPanel;
+            kernel(y, x, layout.lines(first_row), tile, kPanel, first_row == 0);
+            if (first_row + layout.chunk_rows < p.rows) continue;
+            add_tile(p, tile, i * kPanel, j * kPanel, false);
+            if (!p.y.data && i != j) add_tile(p, tile, i * kPanel, j * kPanel, true);
+        }
 }

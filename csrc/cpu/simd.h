@@ -109,7 +109,9 @@ inline Vec sigmoid(Vec x) {
 
 inline Vec softplus(Vec x) {
     const Vec e = exp_minus_abs(x);
-    return (x > 0.f ? x : Vec{}) + log1p_series(e / (2.f + e));
+    // log(1 + e) by the series of 2 atanh(s), to a relative 2e-8.
+    const Vec s = e / (2.f + e), q = s * s, tail = 2.f / 7 + q * (2.f / 9 + q * (2.f / 11 + q * (2.f / 13)));
+    return (x > 0.f ? x : Vec{}) + s * (2.f + q * (2.f / 3 + q * (2.f / 5 + q * tail)));
 }
 
 // Decays underflow all the time, and x86 takes about a hundred cycles for each subnormal result.

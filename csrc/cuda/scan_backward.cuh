@@ -1,4 +1,4 @@
-// The backward scan on CUDA.
+// The backward scan of a tile.
 //
 // A first sweep records the state at the start of each chunk, in a workspace that each block reuses for all its
 // tasks. The chunks are then taken last to first: each replays its states into registers and runs the adjoint
@@ -25,8 +25,8 @@ struct BackwardShared {
 };
 
 template <typename S>
-__host__ __device__ int64_t checkpoint_floats(const ckpd_scan& s) {
-    return ceil_div(s.length, S::kSteps) * S::kChannels * S::kStates;
+CKPD_DEVICE int64_t checkpoint_floats(const ckpd_scan& s) {
+    return s.segment_length / S::kSteps * S::kChannels * S::kStates;
 }
 
 template <typename S, typename T>
@@ -36,7 +36,7 @@ public:
         : s(s), tile(tile), shared(shared), worker(s, tile), porter(s, tile) {}
 
     CKPD_DEVICE void run() {
-        const int last = (s.length - 1) / S::kSteps;
+        const int last = (tile.segment.end - tile.segment.begin - 1) / S::kSteps;
         porter.each([&](int i) {
             shared.dD_dbias[i][threadIdx.x] = {};
             shared.skip[i][threadIdx.x] = porter.skip[i];
@@ -186,7 +186,7 @@ private:
     CKPD_DEVICE void finish_states(int token) {
         if (token < 0) return;
         const int part = s.deterministic ? tile.first_channel / S::kChannels : 0;
-        const int64_t row = state_row(s, part * s.batch + tile.batch, token, tile.group) + tile.first_state;
+        const int64_t row = state_row(s, part * s.batch + tile.segment.batch, token, tile.group) + tile.first_state;
         CKPD_UNROLL for (int i = 0; i < S::kStates / S::kPorters; ++i) {
             const int n = porter.state_lane + i * S::kPorters;
             const auto [dB, dC] = sum<S::kChannelThreads>(&shared.by_state[porter.state_step][0][n], S::kStates + 2);
@@ -196,7 +196,7 @@ private:
     }
 
     CKPD_DEVICE void finish_parameters() {
-        const int64_t part = s.deterministic ? tile.batch : 0;
+        const int64_t part = s.deterministic ? tile.segment.index : 0;
         worker.each_in(s, tile, part, [&](int c, int n, int64_t at) { atomicAdd(s.dA + at, dA[c][n]); });
         __syncthreads();
         if (porter.step == 0) {
@@ -214,7 +214,7 @@ private:
 };
 
 template <typename S, typename T>
-__global__ void __launch_bounds__(S::kThreads, S::kResident) scan_backward(const __grid_constant__ ckpd_scan s) {
+CKPD_DEVICE void scan_backward(const ckpd_scan& s) {
     auto& shared = *reinterpret_cast<BackwardShared<S>*>(shared_memory());
     const unsigned tasks = count_tasks<S>(s);
     CKPD_ROLLED for (unsigned task = blockIdx.x; task < tasks; task += gridDim.x)

@@ -1,4 +1,4 @@
-// The forward scan on CUDA.
+// The forward scan of a tile.
 #pragma once
 
 #include "scan_tile.cuh"
@@ -20,7 +20,7 @@ CKPD_DEVICE void forward_tile(const ckpd_scan& s, const Tile<S>& tile, ForwardSh
     worker.read_state(s, tile, s.first, h);
 
     porter.fetch(0, fetched);
-    const int chunks = ceil_div(s.length, S::kSteps);
+    const int chunks = ceil_div(tile.segment.end - tile.segment.begin, S::kSteps);
     CKPD_ROLLED for (int chunk = 0; chunk < chunks; ++chunk) {
         porter.stage(fetched, shared.operands);
         const int token = fetched.tokens.of_channels;
@@ -55,7 +55,7 @@ CKPD_DEVICE void forward_tile(const ckpd_scan& s, const Tile<S>& tile, ForwardSh
 }
 
 template <typename S, typename T>
-__global__ void __launch_bounds__(S::kThreads, S::kResident) scan_forward(const __grid_constant__ ckpd_scan s) {
+CKPD_DEVICE void scan_forward(const ckpd_scan& s) {
     auto& shared = *reinterpret_cast<ForwardShared<S>*>(shared_memory());
     Tile<S>::for_each(s, blockIdx.x, [&](const Tile<S>& tile) { forward_tile<S, T>(s, tile, shared); });
 }

@@ -1,4 +1,4 @@
-// What the forward and backward CUDA scans share.
+// What the CUDA scans of a grid, or of more than 16 states, share.
 //
 // A block takes a tile of channels by states through time, a chunk of steps at once. Each thread has two jobs. As a
 // worker it keeps a small patch of the tile's states in registers, serial in time. As a porter it carries one step's
@@ -10,12 +10,11 @@
 
 namespace {
 
-template <int kPatchChannels_, int kPatchStates_, int kChannelThreads_, int kStateThreads_, int kSteps_, int kResident_>
+template <int kPatchChannels_, int kPatchStates_, int kChannelThreads_, int kStateThreads_, int kSteps_>
 struct Shape {
     static constexpr int kPatchChannels = kPatchChannels_, kPatchStates = kPatchStates_;
     static constexpr int kChannelThreads = kChannelThreads_, kStateThreads = kStateThreads_;
     static constexpr int kSteps = kSteps_;
-    static constexpr int kResident = kResident_;  // blocks on one SM, which bounds the registers
 
     static constexpr int kThreads = kChannelThreads * kStateThreads;
     static constexpr int kChannels = kPatchChannels * kChannelThreads, kStates = kPatchStates * kStateThreads;
@@ -44,14 +43,14 @@ template <typename S>
 using Patch = float[S::kPatchChannels][S::kPatchStates];
 
 template <typename S>
-__host__ __device__ int64_t count_tasks(const ckpd_scan& s) {
-    return s.batch * independent_groups(s) * ceil_div(s.channels, S::kChannels);
+CKPD_DEVICE int64_t count_tasks(const ckpd_scan& s) {
+    return s.batch * s.segments * independent_groups(s) * ceil_div(s.channels, S::kChannels);
 }
 
 // A tile's place in the problem. One task takes all the tiles that add into the same outputs.
 template <typename S>
 struct Tile {
-    int64_t batch;
+    Segment segment;
     int group, first_channel, first_state;
 
     template <typename Body>
@@ -60,7 +59,7 @@ struct Tile {
         const int first_group = task / tiles % groups, first_channel = task % tiles * S::kChannels;
         CKPD_ROLLED for (int order = 0; order < groups_per_task(s); ++order)
             CKPD_ROLLED for (int first_state = 0; first_state < s.padded_states; first_state += S::kStates)
-                body(Tile{task / tiles / groups, first_group + order, first_channel, first_state});
+                body(Tile{Segment::at(s, task / tiles / groups), first_group + order, first_channel, first_state});
     }
 };
 
@@ -97,14 +96,14 @@ struct Worker {
         each([&](int c, int n) { patch[c][n] = value; });
     }
 
-    // From a (batch, groups, states, channels) buffer; zeros if there is none.
+    // From a (segments, groups, states, channels) buffer; zeros if there is none.
     CKPD_DEVICE void read_state(const ckpd_scan& s, const Tile<S>& tile, const float* from, Patch<S>& to) const {
         fill(to, 0.f);
-        if (from) each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { to[c][n] = from[at]; });
+        if (from) each_in(s, tile, tile.segment.index, [&](int c, int n, int64_t at) { to[c][n] = from[at]; });
     }
 
     CKPD_DEVICE void write_state(const ckpd_scan& s, const Tile<S>& tile, float* to, const Patch<S>& from) const {
-        if (to) each_in(s, tile, tile.batch, [&](int c, int n, int64_t at) { to[at] = from[c][n]; });
+        if (to) each_in(s, tile, tile.segment.index, [&](int c, int n, int64_t at) { to[at] = from[c][n]; });
     }
 
     // One step's operands for this patch.
@@ -196,13 +195,13 @@ struct Porter {
     }
 
     CKPD_DEVICE void fetch(int chunk, Fetched& x) const {
-        const int first = chunk * S::kSteps, length = s.length;
+        const int first = tile.segment.begin + chunk * S::kSteps, length = tile.segment.end;
         x.tokens.of_states = first + state_step < length ? token_at(s, tile.group, first + state_step) : -1;
         x.tokens.of_channels = !channels_first ? x.tokens.of_states : first + step < length ? first + step : -1;
         read(s.u, x.tokens.of_channels, x.u);
         read(s.delta, x.tokens.of_channels, x.delta);
         const bool live = x.tokens.of_states >= 0;
-        const int64_t row = state_row(s, tile.batch, x.tokens.of_states, tile.group) + tile.first_state;
+        const int64_t row = state_row(s, tile.segment.batch, x.tokens.of_states, tile.group) + tile.first_state;
         CKPD_UNROLL for (int i = 0; i < S::kCarriedPairs; ++i) {
             x.B[i] = live ? *reinterpret_cast<const float2*>(s.B + row + state_pair(i)) : float2{};
             x.C[i] = live ? *reinterpret_cast<const float2*>(s.C + row + state_pair(i)) : float2{};
@@ -223,7 +222,7 @@ struct Porter {
 private:
     template <typename Element>
     CKPD_DEVICE Element* origin(const ckpd_view& view, int token) const {
-        const int64_t at = offset(view, tile.batch, token < 0 ? 0 : token, tile.group, tile.first_channel + lane);
+        const int64_t at = offset(view, tile.segment.batch, token < 0 ? 0 : token, tile.group, tile.first_channel + lane);
         return static_cast<Element*>(view.data) + at;
     }
 };

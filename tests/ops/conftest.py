@@ -1,4 +1,3 @@
-import ctypes
 import os
 from dataclasses import replace
 
@@ -7,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ckpd_fast.ops.bridges import abi, libraries
+from ckpd_fast.ops.cuda.launches import Launches
+from tests.csrc import host_build
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
@@ -23,16 +24,14 @@ def native(request, monkeypatch):
     """Points `backend="native"` at each build of the kernels in turn, and gives the device that it runs on."""
     cpu = torch.device("cpu")
     if request.param == "cuda":
-        if libraries.locate("cuda") is None:
-            pytest.skip("the CUDA library was not built")
         return torch.device("cuda")
     if request.param == "host":
-        library = libraries.Library(ctypes.CDLL(HOST_BUILD), cpu, abi.DTYPES)
+        library = libraries.Library(Launches(host_build.driver(HOST_BUILD)).call, cpu, abi.DTYPES)
     else:
         best = libraries.load(CPU_BUILD, cpu) if CPU_BUILD else libraries.library(cpu)
         library = replace(best, isa=abi.INSTRUCTION_SETS.index(request.param))
         if library.isa > best.isa:
-            pytest.skip(f"this processor lacks {request.param}")
+            pytest.skip(f"this processor, or PyTorch here, lacks {request.param}")
     monkeypatch.setattr(libraries, "_open", lambda device: library)
     return cpu
 

@@ -95,6 +95,21 @@ def test_native_at_tile_edges(native, states, length):
     check(sequence(1, 7, length, states, device=native), return_last_state=True)
 
 
+@pytest.mark.parametrize(("states", "length"), [(16, 100), (5, 77), (20, 70), (70, 65)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_native_carries_slow_states_through_a_long_sequence(native, states, length, dtype):
+    """A GPU cuts so small a problem into segments. The decay is slow, so that each one feels all before it."""
+    inputs = sequence(1, 6, length, states, 2, dtype, native)
+    inputs[2] /= 100
+
+    def from_a_state(first, *x, backend):
+        return ops.selective_scan(*x, True, True, initial_state=first, backend=backend)
+
+    first = torch.randn(1, 6, states, device=native)
+    ours, plain = (partial(from_a_state, backend=backend) for backend in ("native", "reference"))
+    assert_as_exact_as_pytorch(ours, plain, [first, *inputs])
+
+
 def test_native_with_extreme_logits(native):
     inputs = sequence(device=native)
     inputs[1] = 100 * inputs[1].sign()
@@ -123,8 +138,12 @@ def test_native_takes_the_zero_stride_gradient_of_a_sum(native):
     torch.testing.assert_close(ours, torch.autograd.grad(textbook(*inputs).sum(), inputs), rtol=1e-4, atol=1e-4)
 
 
-def test_native_deterministic_mode_repeats_exactly(native):
-    inputs, op = grid(3, 3, 3, 70, 40, device=native), partial(ops.selective_scan_2d, backend="native")
+@pytest.mark.parametrize("on_grid", [True, False])
+def test_native_deterministic_mode_repeats_exactly(native, on_grid):
+    inputs = grid(3, 3, 3, 70, 40, device=native) if on_grid else sequence(2, 70, 36, 16, device=native)
+    op = partial(
+        ops.selective_scan_2d if on_grid else partial(ops.selective_scan, delta_softplus=True), backend="native"
+    )
     usual = results(op, inputs)
     torch.use_deterministic_algorithms(True)  # this also fills new buffers with NaN
     try:

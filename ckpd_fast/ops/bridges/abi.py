@@ -4,7 +4,7 @@ from ctypes import Structure, c_int64, c_void_p
 
 import torch
 
-VERSION = 2
+VERSION = 3
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
@@ -30,8 +30,9 @@ class Scan(Structure):
         _fields(Place, "place")
         + _fields(c_int64, "batch length groups channels states height dtype softplus backward deterministic")
         + _fields(c_int64, "padded_states batch_parts channel_parts workspace_floats accumulate")
+        + _fields(c_int64, "segments segment_length")
         + _fields(View, "u delta z y out dout du ddelta dz")
-        + _fields(c_void_p, "A B C D bias state first dfirst dA dB dC dD dbias workspace")
+        + _fields(c_void_p, "A B C D bias state first dfirst dA dB dC dD dbias workspace starts ends spans")
     )
 
 

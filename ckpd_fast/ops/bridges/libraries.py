@@ -1,10 +1,9 @@
-"""Finds, loads and calls the libraries built from `csrc/`."""
+"""Opens the native code of `csrc/` for a device, and calls it."""
 
 import ctypes
 import functools
 import warnings
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from itertools import chain
@@ -13,17 +12,18 @@ from pathlib import Path
 import torch
 
 from ckpd_fast.ops.bridges import abi
+from ckpd_fast.ops.cuda import open_gpu
 
 NATIVE = "native"
 MAX_AXIS = 2**30  # the kernels count steps, channels and states in 32 bits; offsets have 64
-_COMPILERS = {"cpu": "C++ compiler", "cuda": "nvcc"}
 
 
 @dataclass(frozen=True)
 class Library:
-    """A loaded library, bound to the device that it runs on."""
+    """The functions of `ckpd.h`, bound to the device that they run on."""
 
-    handle: ctypes.CDLL
+    call: Callable[[str, ctypes.Structure], None]
+    """Calls one by its name. Raises RuntimeError if it fails."""
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
     isa: int = 0
@@ -32,18 +32,6 @@ class Library:
         if self.device.type == "cuda":
             return abi.Place(device=self.device.index, stream=torch.cuda.current_stream(self.device).cuda_stream)
         return abi.Place(threads=torch.get_num_threads(), isa=self.isa)
-
-    def attempt(self, function: str, argument: ctypes.Structure) -> str | None:
-        """Call a function of `ckpd.h`, and return its error message if it fails."""
-        entry = getattr(self.handle, function)
-        entry.restype = ctypes.c_char_p
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            error = entry(ctypes.byref(argument))
-        return error.decode() if error else None
-
-    def call(self, function: str, argument: ctypes.Structure) -> None:
-        if error := self.attempt(function, argument):
-            raise RuntimeError(f"{function} failed on {self.device}: {error}")
 
     def attach(
         self, call: ctypes.Structure, views: Mapping[str, torch.Tensor], dense: Mapping[str, torch.Tensor]
@@ -60,36 +48,44 @@ class Library:
 
 
 def load(path: Path, device: torch.device) -> Library:
-    """Open a library with the best instruction set that runs here. Raises OSError if it cannot run on `device`."""
+    """Open the CPU library, with the best instruction set that PyTorch uses here. Raises OSError if it cannot run."""
     handle = ctypes.CDLL(str(path))
     if not hasattr(handle, "ckpd_abi_version") or handle.ckpd_abi_version() != abi.VERSION:
         raise OSError(f"{path} comes from another version of ckpd_fast; reinstall the package")
-    dtypes = abi.DTYPES if device.type == "cuda" else abi.DTYPES[:1]
-    for isa in reversed(range(len(abi.INSTRUCTION_SETS) if device.type == "cpu" else 1)):
-        library = Library(handle, device, dtypes, isa)
-        if not (error := library.attempt("ckpd_check", library.place())):
-            return library
-    raise OSError(error)
+
+    def attempt(function: str, argument: ctypes.Structure) -> bytes | None:
+        entry = getattr(handle, function)
+        entry.restype = ctypes.c_char_p
+        return entry(ctypes.byref(argument))
+
+    def call(function: str, argument: ctypes.Structure) -> None:
+        if error := attempt(function, argument):
+            raise RuntimeError(f"{function} failed: {error.decode()}")
+
+    best = {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    isa = next(isa for isa in range(best, -1, -1) if not attempt("ckpd_check", abi.Place(isa=isa)))
+    return Library(call, device, abi.DTYPES[:1], isa)
 
 
-def locate(device_type: str) -> Path | None:
-    """The installed library for `"cpu"` or `"cuda"`, if it was built."""
-    # After an editable install the sources are in the checkout, but the libraries are in site-packages.
+def locate() -> Path | None:
+    """The installed CPU library, if it was built."""
+    # After an editable install the sources are in the checkout, but the library is in site-packages.
     installed = (Path(str(found.locate_file("ckpd_fast"))) for found in distributions(name="ckpd_fast"))
     folders = chain([Path(__file__).parents[2]], installed)
-    return next((path for folder in folders if (path := folder / "lib" / f"libckpd_{device_type}.so").is_file()), None)
+    return next((path for folder in folders if (path := folder / "lib/libckpd_cpu.so").is_file()), None)
 
 
 @functools.cache
 def _open(device: torch.device) -> Library | str:
-    if device.type not in _COMPILERS:
+    if device.type not in ("cpu", "cuda"):
         return f"there is no native code for {device.type} devices"
-    path = locate(device.type)
     try:
-        if path is not None:
+        if device.type == "cuda":
+            return Library(open_gpu(device).call, device, abi.DTYPES)
+        if path := locate():
             return load(path, device)
-        reason = f"the {device.type} library was not built: no {_COMPILERS[device.type]} was found at install time"
-    except OSError as error:
+        reason = "the cpu library was not built: no C++ compiler was found at install time"
+    except (OSError, RuntimeError) as error:
         reason = f"the {device.type} library does not load: {error}"
     warnings.warn(
         f"ckpd_fast runs without its native kernels, more slowly, because {reason}", RuntimeWarning, stacklevel=2

@@ -1,5 +1,7 @@
 // The causal convolution on CUDA. A block takes a span of tokens for a few channels, and a thread one element at a
 // time, with a warp along whichever axis is contiguous. The L1 cache serves the overlap between windows.
+#pragma once
+
 #include "device.cuh"
 
 namespace {
@@ -52,7 +54,7 @@ struct Thread {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) conv_forward(const __grid_constant__ ckpd_conv c) {
+CKPD_DEVICE void conv_forward(const ckpd_conv& c) {
     const Thread<T> thread(c);
     for (int t = thread.begin; t < thread.end; t += thread.token_threads) {
         float x[kWidth];
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) conv_forward(const __grid_constant__
 using TapSums = float[kWidth + 1][kThreads];
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) conv_backward(const __grid_constant__ ckpd_conv c) {
+CKPD_DEVICE void conv_backward(const ckpd_conv& c) {
     const Thread<T> thread(c);
     float dtaps[kWidth + 1]{};
     for (int t = thread.begin; t < thread.end; t += thread.token_threads) {
@@ -95,18 +97,3 @@ __global__ void __launch_bounds__(kThreads) conv_backward(const __grid_constant_
 }
 
 }  // namespace
-
-const char* ckpd_conv_plan(ckpd_conv* conv) {
-    conv->parts = conv->batch * ceil_div(conv->length, kSpan);
-    return nullptr;
-}
-
-const char* ckpd_conv_run(const ckpd_conv* conv) {
-    const ckpd_conv& c = *conv;
-    const int64_t blocks = c.parts * ceil_div(c.channels, block_channels(c));
-    return with_dtype(c.dtype, [&](auto element) {
-        using T = decltype(element);
-        return c.backward ? launch(conv_backward<T>, c, blocks, kThreads, sizeof(TapSums))
-                          : launch(conv_forward<T>, c, blocks, kThreads, 0);
-    });
-}

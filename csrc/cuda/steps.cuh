@@ -1,15 +1,17 @@
 // Decoding steps on CUDA: one launch whatever the dtypes, and one thread for each channel of each sequence.
+#pragma once
+
 #include "device.cuh"
 
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kStepThreads = 128;
 
 struct Channel {
     int64_t batch, head, channel;
 
     static CKPD_DEVICE Channel of_thread(int64_t heads, int64_t channels) {
-        const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+        const int64_t index = int64_t(blockIdx.x) * kStepThreads + threadIdx.x;
         return {index / channels / heads, index / channels % heads, index % channels};
     }
 
@@ -21,17 +23,17 @@ struct Channel {
     CKPD_DEVICE float read(const ckpd_typed_view& v, int64_t token = 0) const {
         if (!v.view.data) return 0.f;
         if (v.dtype == CKPD_FLOAT32) return at<float>(v, token);
-        return v.dtype == CKPD_FLOAT16 ? float(at<__half>(v, token)) : float(at<__nv_bfloat16>(v, token));
+        return v.dtype == CKPD_FLOAT16 ? float(at<Half>(v, token)) : float(at<Bfloat16>(v, token));
     }
 
     CKPD_DEVICE void write(const ckpd_typed_view& v, int64_t token, float value) const {
         if (v.dtype == CKPD_FLOAT32) at<float>(v, token) = value;
-        else if (v.dtype == CKPD_FLOAT16) at<__half>(v, token) = __half(value);
-        else at<__nv_bfloat16>(v, token) = __nv_bfloat16(value);
+        else if (v.dtype == CKPD_FLOAT16) at<Half>(v, token) = Half(value);
+        else at<Bfloat16>(v, token) = Bfloat16(value);
     }
 };
 
-__global__ void __launch_bounds__(kThreads) step_scan(const __grid_constant__ ckpd_scan_step s) {
+CKPD_DEVICE void step_scan(const ckpd_scan_step& s) {
     const Channel mine = Channel::of_thread(s.heads, s.channels), group{mine.batch, mine.head / s.heads_per_group, 0};
     if (mine.batch >= s.batch) return;
     const float x = mine.read(s.x), logit = mine.read(s.delta) + mine.read(s.bias);
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) step_scan(const __grid_constant__ ck
     mine.write(s.out, 0, s.z.view.data ? y * z * sigmoid(z) : y);
 }
 
-__global__ void __launch_bounds__(kThreads) step_conv(const __grid_constant__ ckpd_conv_step c) {
+CKPD_DEVICE void step_conv(const ckpd_conv_step& c) {
     const Channel mine = Channel::of_thread(1, c.channels);
     if (mine.batch >= c.batch) return;
     const auto input = [&](int64_t t) { return t < 0 ? mine.read(c.state, c.kept + t) : mine.read(c.x, t); };
@@ -61,11 +63,3 @@ __global__ void __launch_bounds__(kThreads) step_conv(const __grid_constant__ ck
 }
 
 }  // namespace
-
-const char* ckpd_scan_step_run(const ckpd_scan_step* step) {
-    return launch(step_scan, *step, ceil_div(step->batch * step->heads * step->channels, kThreads), kThreads, 0);
-}
-
-const char* ckpd_conv_step_run(const ckpd_conv_step* step) {
-    return launch(step_conv, *step, ceil_div(step->batch * step->channels, kThreads), kThreads, 0);
-}

@@ -1,21 +1,23 @@
-// As much of CUDA as csrc/cuda uses, on the host. Blocks run one after another, and each thread is a fiber that runs
+// As much of CUDA C++ as csrc/cuda uses, on the host. Blocks run one after another, and each thread is a fiber that runs
 // alone from one barrier to the next. Odd blocks take their threads in reverse, so a missing barrier shows either way.
 #pragma once
 
 #include <math.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
 #include <functional>
+#include <string>
 #include <vector>
 
-#define __host__
 #define __device__
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __builtin_assume(...)
 
 struct alignas(8) float2 {
     float x, y;
@@ -75,38 +77,5 @@ inline void* shared_memory() { return host::shared; }
 inline void __syncthreads() { swapcontext(&host::fibers[threadIdx.x].context, &host::scheduler); }
 inline void atomicAdd(float* to, float value) { *to += value; }
 inline float __fdividef(float a, float b) { return a / b; }
-
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
-enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaDevAttrMultiProcessorCount };
-using cudaStream_t = void*;
-
-inline const char* cudaGetErrorString(cudaError_t) { return "a bad launch, or a barrier that not all threads reach"; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-
-// 99 KB is the most that a block gets on sm_86 and sm_89.
-template <typename Call>
-cudaError_t cudaFuncSetAttribute(void (*)(Call), int, size_t bytes) {
-    return bytes <= 99 << 10 ? cudaSuccess : cudaErrorLaunchFailure;
-}
-
-// Few, so that backward blocks take several tasks each.
-inline cudaError_t cudaDeviceGetAttribute(int* processors, int, int) { return *processors = 3, cudaSuccess; }
-
-template <typename Call>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void (*)(Call), int, size_t) {
-    return *blocks = 1, cudaSuccess;
-}
-
-template <typename Call>
-cudaError_t cudaLaunchKernel(void (*kernel)(Call), dim3 grid, dim3 block, void** arguments, size_t bytes, void*) {
-    bool good = grid.x && block.x && block.x <= 1024;
-    host::body = [&] { kernel(*static_cast<Call*>(arguments[0])); };
-    host::shared = malloc(bytes);
-    gridDim = grid;
-    for (blockIdx.x = 0; good && blockIdx.x < grid.x; ++blockIdx.x) {
-        memset(host::shared, 0xff, bytes);  // NaN
-        good = host::run_block(block.x);
-    }
-    free(host::shared);
-    return good ? cudaSuccess : cudaErrorLaunchFailure;
-}
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
