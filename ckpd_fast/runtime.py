@@ -1,7 +1,7 @@
 """The device, the precision, and this process among those that torchrun started."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -105,7 +105,22 @@ def on_leader(work: Callable[[], T]) -> T:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """To the device, without waiting for its queue."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """To the CPU in float64, with one wait for each device that they are on."""
+    found = [tensor.double() for tensor in tensors]
+    for device in {tensor.device for tensor in found if not tensor.is_cpu}:
+        places = [place for place, tensor in enumerate(found) if tensor.device == device]
+        flat = torch.cat([found[place].flatten() for place in places]).cpu()
+        for place, part in zip(places, flat.split([found[place].numel() for place in places]), strict=True):
+            found[place] = part.view(found[place].shape)
+    return found
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,8 +12,11 @@ from torch import Tensor
 from triton.language import tensor
 
 # Each program of the fused kernel repeats x Aᵀ and holds it in registers, which pays only while that is small.
-_FUSED_TOKENS = 64
 _FUSED_RANK = 256
+_FEW_TOKENS = 64
+_WIDE_RANK = 64
+_WIDE_OUTS = 128
+_LAUNCH = 5e8  # multiplications that an A100 does in the 5 µs of a launch
 
 
 @triton.jit
@@ -62,9 +65,27 @@ def fused_kernel(
 
 def linear(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     """x (W' + BA)ᵀ + bias for x (tokens, d_in), in the dtype of x."""
-    if len(x) <= _FUSED_TOKENS and len(a) <= _FUSED_RANK:
-        return _fused(x, frozen, b, a, bias)
-    # What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU.
+    return (fused if fuses(len(x), frozen.numel(), len(a), x.dtype) else merged)(x, frozen, b, a, bias)
+
+
+def fuses(tokens: int, entries: int, rank: int, dtype: torch.dtype) -> bool:
+    """Whether the fused kernel has less work, by a count. `bench/test_adapter.py` times both sides of this boundary.
+
+    For each of the `entries` of W', it repeats tokens · rank / _WIDE_OUTS multiplications. Merging takes one more
+    launch, and `rank` multiplications in three TF32 products, each as slow as two in half precision.
+    """
+    if tokens <= _FEW_TOKENS:
+        return rank <= _FUSED_RANK
+    return _has_wide_tiles(rank, dtype) and entries * rank * (tokens / _WIDE_OUTS - 6) <= _LAUNCH
+
+
+def _has_wide_tiles(rank: int, dtype: torch.dtype) -> bool:
+    """Others would not fit the registers."""
+    return rank <= _WIDE_RANK and dtype != torch.float32
+
+
+def merged(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    """What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU."""
     return F.linear(x, _merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))
 
 
@@ -78,15 +99,16 @@ def _merge(frozen: Tensor, b: Tensor, a: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _fused(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+def fused(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     (d_out, d_in), rank = frozen.shape, len(a)
-    y, tokens, outs = x.new_empty(len(x), d_out), 16, 32
+    wide = len(x) > _FEW_TOKENS and _has_wide_tiles(rank, x.dtype)
+    y, (tokens, outs, warps) = x.new_empty(len(x), d_out), (64, _WIDE_OUTS, 8) if wide else (16, 32, 4)
     ranks = max(16, triton.next_power_of_2(rank))
-    # A step's tile of A stays within 16 KB, so that three stages fit the shared memory of any Ampere GPU.
-    step = min(64, 16384 // (ranks * max(x.element_size(), a.element_size(), frozen.element_size())))
+    # A step's tile of A or W' stays within 16 KB, so that three stages fit the shared memory of any Ampere GPU.
+    step = min(64, 16384 // (max(ranks, outs) * max(x.element_size(), a.element_size(), frozen.element_size())))
     fused_kernel[triton.cdiv(d_out, outs), triton.cdiv(len(x), tokens)](
         y, x, frozen, b, a, bias, len(x), d_out, rank,
         *x.stride(), *frozen.stride(), *b.stride(), *a.stride(), 0 if bias is None else bias.stride(0),
-        D_IN=d_in, RANKS=ranks, TOKENS=tokens, OUTS=outs, STEP=step, num_warps=4, num_stages=3,
+        D_IN=d_in, RANKS=ranks, TOKENS=tokens, OUTS=outs, STEP=step, num_warps=warps, num_stages=3,
     )  # fmt: skip
     return y

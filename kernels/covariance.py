@@ -13,6 +13,8 @@ from triton.language import tensor
 
 _TILE = 128
 _MIN_ROWS_A_SPLIT = 256
+# A tensor core's accumulator rounds toward zero, so a long sum in it comes out low. It is emptied this often.
+_ROWS_A_RUN = 256
 
 
 @triton.jit
@@ -45,16 +47,9 @@ def _add(
 
 
 @triton.jit
-def _scaled(
-    x: tensor, x_0: tensor, x_1: tensor, scale: tensor, rows: tensor, channels: tensor, stop: tensor, width: tensor,
-    rows_an_image: tensor,
-) -> tensor:  # fmt: skip
-    values = load(x, x_0, x_1, rows, channels, stop, width)
-    if scale is not None:
-        # In fp32: a scaled value that was rounded to half precision again would lose bits, or overflow.
-        factors = tl.load(scale + rows.to(tl.int32) // rows_an_image, rows < stop, other=0.0)
-        values = values.to(tl.float32) * factors[:, None]
-    return values
+def _factors(scale: tensor, rows: tensor, n_rows: tensor, rows_an_image: tensor) -> tensor:
+    """In fp32: a scaled value that was rounded to half precision again would lose bits, or overflow."""
+    return tl.load(scale + rows.to(tl.int32) // rows_an_image, rows < n_rows, other=0.0)
 
 
 @triton.jit(do_not_specialize=["n_rows", "rows_an_image", "steps", "tiles"])
@@ -62,7 +57,7 @@ def product_kernel(
     out: tensor, partial: tensor, squares: tensor, y: tensor, x: tensor, scale: tensor,
     n_rows: tensor, rows_an_image: tensor, steps: tensor, tiles: tensor, d_out: tensor, d_in: tensor,
     out_0: tensor, out_1: tensor, y_0: tensor, y_1: tensor, x_0: tensor, x_1: tensor,
-    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, RUN_STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of yᵀx over one split of the rows. Programs past the last tile sum the squares of a strip of x."""
     tile, split = tl.program_id(0), tl.program_id(1)
@@ -71,11 +66,22 @@ def product_kernel(
         i, j = _position(tile, d_in, SYMMETRIC, TILE)
         outs, ins = span(i, TILE), span(j, TILE)
         total = tl.zeros((TILE, TILE), tl.float32)
+        run = tl.zeros((TILE, TILE), tl.float32)
         for step in range(steps):
             rows = first + step * ROWS
-            left = _scaled(y, y_0, y_1, scale, rows, outs, n_rows, d_out, rows_an_image)
-            right = _scaled(x, x_0, x_1, scale, rows, ins, n_rows, d_in, rows_an_image)
-            total = dot(tl.trans(left), right, total)
+            # Loaded already transposed: `tl.trans` would keep the loop from using asynchronous copies.
+            left, right = load(y, y_1, y_0, outs, rows, d_out, n_rows), load(x, x_0, x_1, rows, ins, n_rows, d_in)
+            if scale is not None:
+                factors = _factors(scale, rows, n_rows, rows_an_image)
+                left, right = left.to(tl.float32) * factors[None, :], right.to(tl.float32) * factors[:, None]
+            if left.dtype == right.dtype and left.dtype != tl.float32:
+                run = dot(left, right, run)
+                if (step + 1) % RUN_STEPS == 0:
+                    total += run
+                    run = tl.zeros((TILE, TILE), tl.float32)
+            else:
+                total = dot(left, right, total)  # three TF32 products start from zero, and are added apart
+        total += run
         if partial is None:
             _add(out, out_0, out_1, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
         else:
@@ -85,8 +91,11 @@ def product_kernel(
         strip = span(tile - tiles, TILE)
         sums = tl.zeros((ROWS, TILE), tl.float32)
         for step in range(steps):
-            values = _scaled(x, x_0, x_1, scale, first + step * ROWS, strip, n_rows, d_in, rows_an_image)
-            sums += values.to(tl.float32) * values.to(tl.float32)
+            rows = first + step * ROWS
+            values = load(x, x_0, x_1, rows, strip, n_rows, d_in).to(tl.float32)
+            if scale is not None:
+                values *= _factors(scale, rows, n_rows, rows_an_image)[:, None]
+            sums += values * values
         tl.store(squares + (tile - tiles) * tl.num_programs(1) + split, tl.sum(sums))
 
 
@@ -116,15 +125,16 @@ def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: T
     tiles = strips * (strips + 1) // 2 if symmetric else triton.cdiv(d_out, _TILE) * strips
     half = scale is None and x.dtype == y.dtype != torch.float32
     rows = 32 if half else 16
-    # Two half-precision programs fit on a processor at once; an fp32 one needs its registers alone.
-    splits = _splits(tiles, n_rows, processors(x.device) * (2 if half else 1))
+    # A program needs a processor's registers alone.
+    splits = _splits(tiles, n_rows, processors(x.device))
     partial = out.new_empty(splits, tiles, _TILE, _TILE) if splits > 1 else None
     squares = None if symmetric else out.new_empty(strips, splits)
     product_kernel[tiles if symmetric else tiles + strips, splits](
         out, partial, squares, y, x, None if scale is None else scale.contiguous(),
         n_rows, 1 if scale is None else n_rows // len(scale), triton.cdiv(n_rows, splits * rows), tiles, d_out, d_in,
         *out.stride(), *y.stride(), *x.stride(),
-        SYMMETRIC=symmetric, TILE=_TILE, ROWS=rows, num_warps=8, num_stages=4 if half else 3,
+        SYMMETRIC=symmetric, TILE=_TILE, ROWS=rows, RUN_STEPS=_ROWS_A_RUN // rows,
+        num_warps=8, num_stages=4 if half else 3,
     )  # fmt: skip
     if partial is not None:
         reduce_kernel[tiles, _TILE // 32](

@@ -18,6 +18,9 @@ from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._layers import Layer, is_conv1d
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt._site import factor_dtype
+from ckpd_fast.ops.adapter import many_tokens
+from ckpd_fast.ops.gemm import multiplies_natively
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 
 WRAP_LAST = (
     "DistributedDataParallel synchronises only the parameters that it was given, so inject first and wrap afterwards"
@@ -38,6 +41,7 @@ class Adapter(nn.Module):
     thaw: tuple[nn.Parameter, ...] = ()
     """Other parameters of the model, which `inject(freeze=True)` stopped from training."""
     _checked_in = 0
+    _halved: tuple[Tensor, int, torch.dtype, Tensor] | None = None
 
     def __init__(self, layer: Layer, plan: Plan, dropout: float, untrained: bool) -> None:
         """`untrained` says that the plan is from `merge`, and that the layer lacks its training."""
@@ -54,6 +58,9 @@ class Adapter(nn.Module):
         self.was_trainable = (layer.parameter.requires_grad, layer.bias is not None and layer.bias.requires_grad)
         self.train(layer.owner.training)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_halved": None}
+
     def extra_repr(self) -> str:
         return f"rank={len(self.a)}, dropout={self.dropout}"
 
@@ -63,7 +70,24 @@ class Adapter(nn.Module):
         if self.training and self.dropout:
             low_rank = F.linear(F.linear(F.dropout(x, self.dropout), self.a.to(x.dtype)), self.b.to(x.dtype))
             return F.linear(x, self.frozen.to(x.dtype), bias) + low_rank
-        return ops.adapter_linear(x, self.frozen, self.b, self.a, bias)
+        return ops.adapter_linear(x, self._frozen_for(x), self.b, self.a, bias)
+
+    def _frozen_for(self, x: Tensor) -> Tensor:
+        """With few tokens in half precision, casting W' is most of a CPU's work, so the cast is kept between calls."""
+        frozen = self.frozen
+        if not x.is_cpu or torch.compiler.is_compiling() or needs_plain_pytorch("auto") or frozen.is_inference():
+            return frozen
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        halved = (
+            frozen.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16) and multiplies_natively(dtype)
+        )
+        if not halved or frozen.requires_grad or many_tokens(x.numel() // x.shape[-1], *frozen.shape):
+            return frozen
+        kept = self._halved
+        if not kept or kept[0] is not frozen or kept[1:3] != (frozen._version, dtype):
+            with torch.inference_mode(False):
+                kept = self._halved = frozen, frozen._version, dtype, frozen.to(dtype)
+        return kept[3]
 
     def weight(self, dtype: torch.dtype) -> Tensor:
         """W' + BA in the module's own layout, for code that applies the weight itself.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ckpd_fast.adapt import _distributed
 from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, listing
-from ckpd_fast.adapt._fingerprint import fingerprint, matches
+from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
 from ckpd_fast.adapt._methods import decomposing, split
@@ -19,7 +19,7 @@ from ckpd_fast.adapt._scores import SCORES, Score, spread_ranks
 from ckpd_fast.adapt._site import Site, factor_dtype
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD, map_batches
-from ckpd_fast.runtime import failing_together
+from ckpd_fast.runtime import download, failing_together
 
 T = TypeVar("T")
 
@@ -98,7 +98,21 @@ def decompose(
 
         return _distributed.divide(work, names, layers) if distributed else work(list(names))
 
-    spectra = over(list(layers), partial(Site.weighted, scoring=True), lambda _, batch: solver.singular_values(batch))
+    def factors(name: str, u: Tensor, s: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        b, a = split(weights[name], u, s)
+        return (b.cpu(), a.cpu()) if distributed else (b, a)
+
+    def both(names: list[str], matrices: list[Tensor]) -> list[tuple[Tensor, tuple[Tensor, Tensor]]]:
+        found = zip(names, solver.values_and_smallest(matrices, [rank] * len(names)), strict=True)
+        return [(spectrum, factors(name, *triplet)) for name, (spectrum, triplet) in found]
+
+    # Where there is nothing to choose, one eigenproblem gives a layer both its score and its factors.
+    known = {}
+    if how.matrix is Site.weighted and mode == "kpm" and count == len(eligible) and not adaptive_rank:
+        known = dict(zip(eligible, over(eligible, Site.weighted, both), strict=True))
+    rest = [name for name in layers if name not in known]
+    scored = iter(over(rest, partial(Site.weighted, scoring=True), lambda _, batch: solver.singular_values(batch)))
+    spectra = [known[name][0] if name in known else next(scored) for name in layers]
     curves = {name: score.curve(spectrum) for name, spectrum in zip(layers, spectra, strict=True)}
     scores = {name: float(curve[rank - 1]) for name, curve in curves.items()}
     selected = sorted(eligible, key=scores.__getitem__)[:count]
@@ -110,10 +124,11 @@ def decompose(
     def factorise(names: list[str], matrices: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         solve = solver.largest_left if mode == "ipm" else solver.smallest_triplets
         parts = solve(matrices, [ranks[name] for name in names])
-        pairs = [split(weights[name], u, s) for name, (u, s, *_) in zip(names, parts, strict=True)]
-        return [(b.cpu(), a.cpu()) for b, a in pairs] if distributed else pairs
+        return [factors(name, *part) for name, part in zip(names, parts, strict=True)]
 
-    if how.factors:
+    if known:
+        pairs = [known[name][1] for name in selected]
+    elif how.factors:
         with torch.no_grad():
             pairs = [_checked(method, sites[name], *how.factors(sites[name], ranks[name])) for name in selected]
     elif how.matrix:
@@ -176,11 +191,14 @@ def _checked(method: str, site: Site, b: Tensor, a: Tensor) -> tuple[Tensor, Ten
 
 
 def _check_weights(weights: Mapping[str, Tensor], stats: Statistics) -> None:
-    for name, weight in weights.items():
-        if not fingerprint(weight).isfinite().all():
+    sketches = {name: fingerprint(weight) for name, weight in weights.items()}
+    gaps = [mismatch(sketch, stats.fingerprints.get(name, sketch)) for name, sketch in sketches.items()]
+    found = download([*sketches.values(), *gaps])
+    for (name, weight), sketch, gap in zip(weights.items(), found, found[len(weights) :], strict=False):
+        if not sketch.isfinite().all():
             raise ValueError(f"model: the weight of layer {name!r} has NaN or infinite values")
         if name in stats.cross:
-            fits = stats.cross[name].shape == weight.shape and matches(weight, stats.fingerprints[name], 1e-4)
+            fits = stats.cross[name].shape == weight.shape and bool(gap <= 1e-4)
         else:
             fits = len(stats.covariance[name]) == weight.shape[1]
         if not fits:

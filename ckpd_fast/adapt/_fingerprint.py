@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ckpd_fast.runtime import upload
+
 
 def fingerprint(weight: Tensor) -> Tensor:
     """W p for a fixed vector p: (d_out,) float32. Unlike a hash, it survives a change of device or precision."""
@@ -11,12 +13,17 @@ def fingerprint(weight: Tensor) -> Tensor:
         return weight.float() @ probe.float()
 
 
+def mismatch(current: Tensor, stored: Tensor) -> Tensor:
+    """How far apart two fingerprints are, for the size of the first. It does not wait for the device."""
+    if current.shape != stored.shape:
+        return current.new_full((), torch.inf)
+    gap = (current - upload(stored, current.device)).norm()
+    return torch.where(gap == 0, gap, gap / current.norm())
+
+
 def matches(weight: Tensor, stored: Tensor, tolerance: float) -> bool:
     """Whether `weight` is within a relative `tolerance` of the weight that gave `stored`."""
-    current = fingerprint(weight)
-    if current.shape != stored.shape:
-        return False
-    return bool((current - stored.to(current.device)).norm() <= tolerance * current.norm())
+    return bool(mismatch(fingerprint(weight), stored) <= tolerance)
 
 
 def place_between(weight: Tensor, first: Tensor, second: Tensor) -> float:

@@ -5,6 +5,7 @@ any parent that reads `child.weight`. A torch function mode sees them all, and l
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt._sums import Sums
+from ckpd_fast.adapt._sums import Sums, version_of
 from ckpd_fast.ops.gemm import linear
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__, torch.mv, Tensor.mv)
@@ -56,6 +57,7 @@ class Observer(TorchFunctionMode):
         self._names = {layer.parameter.data_ptr(): name for name, layer in layers.items()}
         self._kernels = {id(layer.parameter): name for name, layer in layers.items() if layer.convolves}
         self._sums = sums
+        self._in_parts: dict[str, tuple[weakref.ref[Tensor], int, set[int]]] = {}
         self.unfollowed: dict[str, str] = {}
         """Why the statistics of a layer are incomplete."""
 
@@ -123,8 +125,21 @@ class Observer(TorchFunctionMode):
         patches = F.unfold(input, weight.shape[2:], dilation, padding, stride).mT.contiguous()
         return self._product(name, patches, self._weights[name], bias, False).mT.unflatten(2, (height, -1)).contiguous()
 
+    def _repeats(self, name: str, x: Tensor, weight: Tensor) -> bool:
+        """Whether other rows of this fused weight, such as its q, have just been applied to the same input."""
+        if weight.shape == self._weights[name].shape:
+            return False
+        earlier, version, parts = self._in_parts.get(name, (None, 0, set()))
+        if earlier is None or earlier() is not x or version != version_of(x) or weight.data_ptr() in parts:
+            self._in_parts[name] = weakref.ref(x), version_of(x), {weight.data_ptr()}
+            return False
+        parts.add(weight.data_ptr())
+        return True
+
     def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, sequence_first: bool) -> Tensor:
         whole = self._weights[name]
+        if self._repeats(name, x, weight):
+            return linear(x, weight, bias)
         if not self._sums.takes_cross(whole):
             y = linear(x, weight, bias)
             self._sums.add_input(name, x, y.dtype, sequence_first)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.ops.gemm import linear
+from ckpd_fast.runtime import upload
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Site:
 
     def covariance(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """Ĉ = C + damping · mean(diag C) · I, (d_in, d_in), on the weight's device."""
-        damped = self.stats.covariance[self.name].to(self.weight.device, dtype, copy=True)
+        damped = upload(self.stats.covariance[self.name], self.weight.device).to(dtype, copy=True)
         damped.diagonal().add_(ridge(damped.diagonal().mean(), self.damping))
         return damped
 
@@ -35,10 +36,12 @@ class Site:
         """
         weight, stats = self.weight, self.stats
         if self.name in stats.cross:
-            added = ridge(stats.mean_square[self.name].to(weight.device), self.damping)
-            return torch.addcmul(stats.cross[self.name].to(weight.device), weight, added)
+            added = ridge(upload(stats.mean_square[self.name], weight.device), self.damping)
+            return torch.addcmul(upload(stats.cross[self.name], weight.device), weight, added)
         dtype = _scoring_dtype(weight) if scoring else torch.float64
-        return linear(weight.to(dtype), self.covariance(dtype).T)
+        # Its Gram matrix is quickest to form with the long side contiguous. Ĉ is symmetric.
+        factors = weight.to(dtype), self.covariance(dtype)
+        return linear(*factors[::-1]).T if len(weight) > weight.shape[1] else linear(*factors)
 
 
 def factor_dtype(weight: Tensor) -> torch.dtype:

@@ -22,7 +22,7 @@ class _Pending:
     readers: list[str]
 
 
-def _version(x: Tensor) -> int:
+def version_of(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
@@ -43,7 +43,7 @@ class Sums:
     def add_input(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> None:
         """Add XᵀX, with X (..., d_in) rounded to the `dtype` that the layer computes in."""
         pending = self._pending
-        same = pending and pending.x is x and pending.version == _version(x) and name not in pending.readers
+        same = pending and pending.x is x and pending.version == version_of(x) and name not in pending.readers
         if pending and same and self.batch.padding.treats_alike(name, pending.readers[0]):
             pending.readers.append(name)
             return
@@ -51,7 +51,7 @@ class Sums:
         rows, scale = self._rows(name, x, dtype, sequence_first)
         covariance = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
         accumulate_covariance(covariance, rows, scale=scale)
-        self._pending = _Pending(x, _version(x), {"covariance": covariance, **self._extras(rows, scale)}, [name])
+        self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, [name])
 
     def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
         """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias."""

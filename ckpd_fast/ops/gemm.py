@@ -1,5 +1,6 @@
 """A plain fp32 linear layer on the faster of the two matmul libraries in PyTorch's CPU builds."""
 
+import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,16 +13,28 @@ from torch.overrides import TorchFunctionMode
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 _SMALLEST = 1 << 23
+_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 @cache
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     """PyTorch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
     return (
         amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )
+
+
+_NATIVE_HALVES = {
+    torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
+    torch.float16: torch.cpu._is_amx_fp16_supported(),
+}
+
+
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether an x86 CPU has instructions for this half precision. Others are taken at their word."""
+    return _NATIVE_HALVES[dtype] or not _X86
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,7 +50,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and input.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and input.numel() * len(weight) >= _SMALLEST
-        and _onednn_is_faster()
+        and onednn_is_faster()
     ):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(

@@ -8,10 +8,10 @@ from torch import Tensor
 from ckpd_fast.ops.backends import REFERENCE
 
 
-def fixed_inputs(*shapes: tuple[int, ...]) -> list[Tensor]:
-    """Normal float32 samples that are the same on every call."""
+def fixed_inputs(*shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """Normal samples that are the same on every call."""
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+    return [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype) for shape in shapes]
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

@@ -98,3 +98,19 @@ def test_a_layer_that_cannot_be_adapted_is_reported_or_refused(kind):
     assert "1" in plan.skipped and "1" not in plan.selected and "2" in plan.selected
     with pytest.raises(ValueError, match="layer '1' cannot be adapted"):
         ckpd.calibrate(model, batches, ["1"])
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_fused_weight_applied_in_parts_counts_each_input_once(shared):
+    class Fused(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = torch.nn.Linear(6, 18)
+
+        def forward(self, x):
+            inputs = x, *[x if shared else 2 * x] * 2
+            return [torch.nn.functional.linear(*pair) for pair in zip(inputs, self.qkv.weight.chunk(3), strict=True)]
+
+    x = torch.randn(5, 6)
+    found = ckpd.calibrate(Fused(), [x, x]).covariance["qkv"]
+    torch.testing.assert_close(found, (1 if shared else 1 + 4) * x.T @ x / 5)

@@ -113,7 +113,8 @@ def test_a_memory_budget_splits_the_batch_and_changes_nothing(device, monkeypatc
     model = mlp().to(device)
     stats = ckpd.calibrate(model, [torch.randn(50, 12)])
     whole, chunked = (ckpd.decompose(model, stats, 3, None, memory_budget=budget) for budget in (1 << 30, 1))
-    assert sorted(sizes[:4]) == [1, 1, 2, 2] and sizes[4:] == [1] * 6
+    # With every layer chosen, each has one eigenproblem.
+    assert sorted(sizes[:2]) == [1, 2] and sizes[2:] == [1] * 3
     torch.testing.assert_close(products(whole), products(chunked))
 
 

@@ -134,6 +134,7 @@ def test_copies_and_state_dicts_keep_what_was_trained():
     assert len(ckpd.adapter_parameters(model)) == 6
 
 
+@pytest.mark.hardware
 def test_compile_checkpointing_and_autocast(device):
     model, x = mlp().to(device), torch.randn(20, 12, device=device)
     injected(model, x)

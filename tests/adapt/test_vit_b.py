@@ -13,9 +13,7 @@ pytestmark = pytest.mark.weights
 
 @pytest.fixture(scope="module")
 def model():
-    model = vit_b(pretrained=True)
-    model.blocks = model.blocks[:2]
-    return model
+    return vit_b(pretrained=True, blocks=2)
 
 
 @pytest.fixture(scope="module")

@@ -19,5 +19,6 @@ def test_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     for kernel in kernels:
         assert kernel["tensor_cores"] or kernel["kernel"] == "reduce_kernel", kernel
         assert kernel["spill_bytes"] == 0, kernel
+        assert kernel["async_copies"] or kernel["kernel"] != "product_kernel", kernel
         # sm_86 and sm_89 run the code for sm_80, with at most 99 KB a block.
         assert kernel["shared_bytes"] <= 1024 * (99 if kernel["architecture"] == "sm_80" else 227), kernel

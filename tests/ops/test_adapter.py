@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import ckpd_fast as ckpd
 from ckpd_fast import ops
+from ckpd_fast.ops import gemm
+from ckpd_fast.ops.probe import relative_error
 from tests.compare import LAYOUTS, assert_as_exact_as_pytorch, restride, results
 
 CASES = st.tuples(
@@ -45,11 +48,31 @@ def test_merged_over_shapes_strides_and_dtypes(device, case):
 @settings(max_examples=8)
 @given(case=CASES)
 @example(case=((20, 70, 130, 24), torch.float32, "sliced", True))
-@example(case=((100, 70, 130, 40), torch.float16, "dense", True))
+@example(case=((100, 140, 130, 40), torch.float16, "dense", True))  # the fused kernel's wide tiles
+@example(case=((100, 70, 130, 72), torch.float16, "dense", True))
 def test_triton_over_shapes_strides_and_dtypes(triton_device, case):
     shape, dtype, *rest = case
     dtype = torch.float16 if dtype == torch.bfloat16 and triton_device.type == "cpu" else dtype
     check(triton_device, "triton", shape, dtype, *rest)
+
+
+@pytest.mark.parametrize("natively", [False, True])
+def test_few_tokens_in_bfloat16_follow_a_weight_that_changes(monkeypatch, natively):
+    monkeypatch.setitem(gemm._NATIVE_HALVES, torch.bfloat16, natively)
+    x, weight, b, a, _ = layer(3, 40, 48, 4)
+    model = torch.nn.Sequential(torch.nn.Linear(48, 40, bias=False))
+    ckpd.inject(model, ckpd.Plan({}, ["0"], {"0": (b, a)}))
+    casts = []
+    for expected in (weight, weight, -weight):
+        if not casts or expected is not weight:
+            model.load_state_dict({"0.weight": expected})
+        with torch.autocast("cpu"):
+            assert relative_error(model(x), x @ expected.T) < 2e-2
+        casts.append(model[0].weight_adapter._halved)
+    assert casts[0] is casts[1] and bool(casts[0]) == natively
+    model[0].weight_adapter.frozen.zero_()
+    with torch.autocast("cpu"):
+        assert relative_error(model(x), x @ (b @ a).T) < 2e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

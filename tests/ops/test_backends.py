@@ -46,7 +46,7 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
     reopened, monkeypatch, tmp_path, content, reason
 ):
     (tmp_path / "lib.so").write_bytes(content or b"")
-    monkeypatch.setattr(libraries, "locate", lambda _: content and tmp_path / "lib.so")
+    monkeypatch.setattr(libraries, "locate", lambda: content and tmp_path / "lib.so")
     inputs = sequence()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
@@ -57,7 +57,7 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
 @pytest.mark.parametrize("op", selfcheck.OPS)
 def test_every_available_backend_passes_its_check(device, op):
     checks = [check for check in selfcheck.check_all(op, device) if check.available]
-    assert len(checks) > 1 and all(check.passed for check in checks), checks
+    assert len({check.backend for check in checks}) > 1 and all(check.passed for check in checks), checks
 
 
 @pytest.mark.parametrize("fault", [lambda out: 1.01 * out, lambda out: 1 / 0])
@@ -68,6 +68,15 @@ def test_a_kernel_that_fails_its_check_is_replaced(monkeypatch, fault, pardoned)
         assert selfcheck.settle("selective_scan", torch.device("cpu")).backend == "reference"
     inputs = sequence()
     torch.testing.assert_close(ops.selective_scan(*inputs, True), textbook(*inputs))
+
+
+def test_a_kernel_that_is_wrong_in_bfloat16_alone_is_replaced(monkeypatch, pardoned):
+    right = scan_native.forward
+    monkeypatch.setattr(
+        scan_native, "forward", lambda x, keep: right(x._replace(u=x.u * (1 + (x.u.dtype == torch.bfloat16))), keep)
+    )
+    with pytest.warns(RuntimeWarning, match="failed its check on cpu in torch.bfloat16"):
+        assert selfcheck.settle("selective_scan", torch.device("cpu")).backend == "reference"
 
 
 def test_native_code_is_given_the_current_stream(monkeypatch):

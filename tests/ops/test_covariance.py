@@ -19,7 +19,7 @@ CASES = st.tuples(
 def check(device, backend, shape, dtype, layout, scaled):
     """Both forms, into sums that are not zero."""
     torch.manual_seed(0)
-    x, y = (restride(torch.randn(*shape[:2], d).to(device, dtype), layout) for d in (shape[2], shape[2] // 3 + 1))
+    x, y = (restride(torch.randn(*shape[:2], d).to(device, dtype), layout) for d in (shape[2], -(-shape[2] // 3)))
     scale, before = torch.rand(shape[0], device=device) + 0.5 if scaled else None, x.clone()
     for left in (x, y):
         start = torch.randn(left.shape[2], shape[2], device=device)
@@ -39,6 +39,7 @@ def check(device, backend, shape, dtype, layout, scaled):
 @pytest.mark.parametrize("native", ["portable", "avx2", "avx512"], indirect=True)
 @given(case=CASES)
 @example(case=((2, 700, 7), torch.bfloat16, "dense", False))
+@example(case=((2, 300, 144), torch.float32, "dense", False))
 @example(case=((2, 300, 530), torch.float32, "dense", True))
 def test_native_over_shapes_strides_and_dtypes(native, case):
     check(native, "native", *case)
@@ -47,12 +48,27 @@ def test_native_over_shapes_strides_and_dtypes(native, case):
 @settings(max_examples=10)
 @given(case=CASES)
 @example(case=((3, 260, 260), torch.float16, "dense", False))  # several tiles, and split rows
+@example(case=((1, 500, 7), torch.float16, "dense", False))  # more rows than one run
 @example(case=((3, 260, 7), torch.float32, "sliced", True))
 def test_triton_over_shapes_strides_and_dtypes(triton_device, case):
     shape, dtype, *rest = case
     # The interpreter gets bfloat16 wrong.
     dtype = torch.float16 if dtype == torch.bfloat16 and triton_device.type == "cpu" else dtype
     check(triton_device, "triton", shape, dtype, *rest)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_auto(device, layout, scaled):
+    check(device, "auto", (3, 50, 40), torch.float32, layout, scaled)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_a_long_sum_in_half_precision_does_not_come_out_low():
+    x, cov = torch.rand(1 << 20, 128, device="cuda").bfloat16(), torch.zeros(128, 128, device="cuda")
+    ops.accumulate_covariance(cov, x)
+    assert relative_error(cov, x.double().T @ x.double()) < 1e-5
 
 
 def test_reference(device):

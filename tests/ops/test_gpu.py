@@ -7,7 +7,7 @@ from ckpd_fast import ops
 from tests.ops.test_adapter import layer
 from tests.ops.test_scan import sequence
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.hardware]
 
 
 def inputs(device):

@@ -51,6 +51,7 @@ DIFFERENTIABLE = {
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.hardware
 def test_compiled_at_two_batch_sizes_and_checkpointed(device, name):
     op, make = DIFFERENTIABLE[name]
     compiled = torch.compile(op, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")

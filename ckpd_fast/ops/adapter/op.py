@@ -9,7 +9,7 @@ from ckpd_fast.ops.adapter import merged, reference
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
 from ckpd_fast.ops.bridges import to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
-from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.gemm import linear, multiplies_natively
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
 from ckpd_fast.ops.tracing import needs_plain_pytorch
 
@@ -60,7 +60,21 @@ def adapter_linear(
             raise TypeError(f"{name}: is {weight.dtype}, but x is {x.dtype}")
     if needs_plain_pytorch(backend):
         return reference.forward(x, frozen, b, a, bias)
-    return _adapter(x, frozen, b, a, bias, backend)
+    if backend != "auto" or not x.is_cpu or torch.compiler.is_compiling():
+        return _adapter(x, frozen, b, a, bias, backend)
+    if x.dtype in _HALF and not multiplies_natively(x.dtype):
+        # Emulated half-precision matmuls take several times as long as float32 ones.
+        bias = None if bias is None else bias.float()
+        return _on_cpu(x.float(), frozen.float(), b.float(), a.float(), bias).to(x.dtype)
+    return _on_cpu(x, frozen, b, a, bias)
+
+
+def _on_cpu(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    """With few tokens, autograd's own backward pass is the cheapest, and entering the op would add a third to the time."""
+    if merged.many_tokens(x.numel() // x.shape[-1], *frozen.shape):
+        return _adapter(x, frozen, b, a, bias, "auto")
+    with torch.autocast("cpu", enabled=False):
+        return ADAPTER.pick("auto", x)(x, frozen, b, a, bias)
 
 
 @torch.library.custom_op("ckpd_fast::adapter_linear", mutates_args=())
@@ -98,7 +112,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             # dx = grad (W' + BA): the forward op on the transposed layer.
             dx = _adapter(grad, frozen.T, a.T, b.T, None, ctx.backend).view(x.shape)
         b, a = b.to(x.dtype), a.to(x.dtype)
-        through_rank = 2 * rank * (d_out + d_in) <= d_out * d_in or not merged.many(rows.shape[0], d_out, d_in)
+        through_rank = 2 * rank * (d_out + d_in) <= d_out * d_in or not merged.many_tokens(rows.shape[0], d_out, d_in)
         if needs_frozen or (needs_b and needs_a and not through_rank):
             d_frozen = _rows_product(grad, rows)
         if needs_b:
@@ -112,8 +126,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _adapter.register_autograd(_backward, setup_context=_save)
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of the output and gradients against float64, on small fixed inputs."""
     shapes = (144, 80), (144, 8), (8, 80), (144,)
-    # Few tokens and many take different routes.
-    return max(largest_error(adapter_linear, fixed_inputs((n, 80), *shapes), device, backend) for n in (5, 150))
+    errors = []
+    for tokens in (5, 40, 400):  # each takes another route
+        x, *weights = fixed_inputs((tokens, 80), *shapes)
+        errors.append(largest_error(adapter_linear, [x.to(dtype), *weights], device, backend))
+    return max(errors)

@@ -139,12 +139,12 @@ _backward.register_fake(lambda x, taps, *_: (torch.empty_like(x), taps.new_empty
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of a small forward and backward pass, against the reference in float64."""
 
     def packed(x: Tensor, weight: Tensor, bias: Tensor, backend: str) -> Tensor:
         seq_idx = (torch.arange(19, dtype=torch.int32, device=x.device) // 7).repeat(2, 1)
         return causal_conv1d(x.mT.contiguous().mT, weight, bias, seq_idx, activation="silu", backend=backend)
 
-    inputs = fixed_inputs((2, 40, 19), (40, 4), (40,))
+    inputs = fixed_inputs((2, 40, 19), (40, 4), (40,), dtype=dtype)
     return max(largest_error(op, inputs, device, backend) for op in (partial(causal_conv1d, activation="silu"), packed))

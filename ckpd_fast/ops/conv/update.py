@@ -96,10 +96,10 @@ torch.library.impl("ckpd_fast::causal_conv1d_update", "default", _step)
 torch.library.register_fake("ckpd_fast::causal_conv1d_update", lambda state, x, *_: x.new_empty(x.shape))
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the new state, against the reference in float64."""
 
     def op(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor, backend: str) -> Tensor:
         return causal_conv1d_update(x, state, weight, bias, "silu", backend=backend)
 
-    return step_error(op, fixed_inputs((2, 40, 4), (2, 40, 2), (40, 4), (40,)), device, backend)
+    return step_error(op, fixed_inputs((2, 40, 4), (2, 40, 2), (40, 4), (40,), dtype=dtype), device, backend)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op
 from ckpd_fast.ops.bridges import libraries, to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
-from ckpd_fast.ops.covariance import native, reference
+from ckpd_fast.ops.covariance import blas, native, reference
 from ckpd_fast.ops.probe import fixed_inputs, relative_error
 from ckpd_fast.ops.tracing import refuse_derivative
 
@@ -22,7 +22,8 @@ _BACKENDS = {
     libraries.NATIVE: Backend(native.accumulate, native.refusal),
     REFERENCE: Backend(reference.accumulate),
 }
-COVARIANCE, CROSS = Op("accumulate_covariance", _BACKENDS), Op("accumulate_cross", _BACKENDS)
+COVARIANCE = Op("accumulate_covariance", _BACKENDS)
+CROSS = Op("accumulate_cross", {"blas": Backend(blas.accumulate, blas.refusal, ("cpu",))} | _BACKENDS)
 
 
 def accumulate_covariance(cov: Tensor, x: Tensor, *, scale: Tensor | None = None, backend: str = "auto") -> None:
@@ -91,12 +92,11 @@ def _cross(cross: Tensor, sumsq: Tensor, y: Tensor, x: Tensor, scale: Tensor | N
     _accumulate(CROSS, cross, sumsq, y, x, scale, backend)
 
 
-def probe(device: torch.device, backend: str, cross: bool = False) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype, cross: bool = False) -> float:
     """The largest relative error against float64, adding to non-zero sums, in each form that the kernels take."""
     errors = []
-    # A GPU has other code for half precision, and splits the rows once they are many.
-    half = [(torch.bfloat16, 700, False)] if device.type == "cuda" else []
-    for dtype, tokens, scaled in [(torch.float32, 50, True), (torch.float32, 200, False), *half]:
+    # A GPU splits the rows once they are many.
+    for tokens, scaled in [(50, True), (200, False)]:
         x, y, factors = fixed_inputs((3, tokens, 144), (3, tokens, 48), (3,))
         x, y, scale = x.to(device, dtype), (y if cross else x).to(device, dtype), factors.to(device) if scaled else None
         out, sumsq = (torch.ones(shape, dtype=torch.float32, device=device) for shape in ((y.shape[-1], 144), ()))

@@ -44,12 +44,12 @@ def selective_scan_2d(
     return scan(inputs, backend)[0].reshape(u.shape)
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of a small forward and backward pass, against the reference in float64."""
     errors = []
     for states in (5, 70):  # CUDA has one kernel for few states and one for many
         weights = (2, 3, 7, 4, states)
-        shapes = (2, 3, 7, 40), (2, 3, 7, 4, 40), (4, 40, states), weights, weights, (4, 40), (4, 40)
-        u, delta, A, *rest = fixed_inputs(*shapes)
-        errors.append(largest_error(selective_scan_2d, [u, delta, -A.exp(), *rest], device, backend))
+        u, delta, B, C = fixed_inputs((2, 3, 7, 40), (2, 3, 7, 4, 40), weights, weights, dtype=dtype)
+        A, D, bias = fixed_inputs((4, 40, states), (4, 40), (4, 40))
+        errors.append(largest_error(selective_scan_2d, [u, delta, -A.exp(), B, C, D, bias], device, backend))
     return max(errors)

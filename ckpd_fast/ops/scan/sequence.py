@@ -110,12 +110,15 @@ def _by_group(weights: Tensor, split: tuple[int, int]) -> Tensor:
     return weights.permute(0, 3, 1, 2).unsqueeze(3)
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of a small forward and backward pass, against the reference in float64."""
     errors = []
-    for states in (5, 70):  # CUDA has one kernel for few states and one for many
-        tokens, weights = (2, 40, 19), (2, states, 19)
-        u, delta, A, *rest = fixed_inputs(tokens, tokens, (40, states), weights, weights, (40,), tokens, (40,))
+    # CUDA has kernels for few states in rows that it can and cannot read in fours, and for many. It cuts long rows.
+    for states, length in ((5, 19), (16, 36), (70, 19)):
+        tokens, weights = (2, 40, length), (2, states, length)
+        u, delta, B, C, z = fixed_inputs(tokens, tokens, weights, weights, tokens, dtype=dtype)
+        A, D, bias = fixed_inputs((40, states), (40,), (40,))
+        rest = B, C, D, z, bias
         op = partial(selective_scan, delta_softplus=True)
         errors.append(largest_error(op, [u, delta, -A.exp(), *rest], device, backend))
         if backend != to_mamba.MAMBA:

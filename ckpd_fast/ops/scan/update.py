@@ -116,10 +116,12 @@ torch.library.impl("ckpd_fast::selective_state_update", "default", _step)
 torch.library.register_fake("ckpd_fast::selective_state_update", lambda state, x, *_: x.new_empty(x.shape))
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the new state, against the reference in float64."""
     tokens, weights = (2, 4, 19), (2, 2, 21)
-    state, x, dt, A, *rest = fixed_inputs((*tokens, 21), tokens, tokens, (4, 19, 21), weights, weights, (4, 19), tokens)
+    state, x, dt, A, *rest = fixed_inputs(
+        (*tokens, 21), tokens, tokens, (4, 19, 21), weights, weights, (4, 19), tokens, dtype=dtype
+    )
 
     def op(*inputs: Tensor, backend: str) -> Tensor:
         return selective_state_update(*inputs, dt_softplus=True, backend=backend)  # type: ignore[arg-type,misc]

@@ -7,6 +7,7 @@ the batched routine, so it is called directly there.
 import ctypes
 import os
 import threading
+import warnings
 from ctypes import byref, c_int64, c_size_t, c_void_p
 from functools import cache
 
@@ -15,6 +16,14 @@ from torch import Tensor
 
 # From cuSOLVER's headers. It reads by columns, so its upper triangle is our lower one.
 _FLOAT64, _UPPER = 1, 1
+
+
+class SolverError(RuntimeError):
+    pass
+
+
+class SolverWarning(RuntimeWarning):
+    """cuSOLVER failed, and a slower route gave the result."""
 
 
 class BatchedSolver:
@@ -28,7 +37,7 @@ class BatchedSolver:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, f"cusolverDn{name}")(*arguments):
-            raise RuntimeError(f"cusolverDn{name} failed with status {status}")
+            raise SolverError(f"cusolverDn{name} failed with status {status}")
 
     def __call__(self, lower: Tensor, vectors: bool, stream: int) -> tuple[Tensor, Tensor]:
         batch, side, _ = lower.shape
@@ -47,8 +56,8 @@ class BatchedSolver:
             buffers = (_address(workspace), on_device, host_workspace, on_host, _address(failures))
             self._call("XsyevBatched", *problem, *data, *buffers, c_int64(batch))
             # This waits for the stream, which keeps both workspaces alive for long enough.
-            if failures.any():
-                raise RuntimeError("the batched solver did not converge")
+            if any(codes := failures.tolist()):
+                raise SolverError(f"cusolverDnXsyevBatched did not converge; its info for each matrix is {codes}")
         return values, matrices.mT
 
 
@@ -68,13 +77,18 @@ def batched_solver(device: torch.device) -> BatchedSolver | None:
     return BatchedSolver(library) if hasattr(library, "cusolverDnXsyevBatched") else None
 
 
+def needs_solver() -> bool:
+    return bool(torch.version.cuda) and torch.__version__ < "2.12"
+
+
 def eigh(lower: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues of (batch, n, n) lower triangles, and eigenvectors in columns if they are asked for."""
-    if lower.is_cuda and torch.version.cuda and len(lower) > 1 and torch.__version__ < "2.12":
+    if lower.is_cuda and len(lower) > 1 and lower.numel() < 2**31 and needs_solver():
         with torch.cuda.device(lower.device):
             try:
                 if solver := batched_solver(lower.device):
                     return solver(lower, vectors, torch.cuda.current_stream().cuda_stream)
-            except RuntimeError:
-                pass  # Too large for one batch, or one hard matrix: torch takes them one at a time.
-    return torch.linalg.eigh(lower) if vectors else (torch.linalg.eigvalsh(lower), lower)
+            except SolverError as error:
+                warnings.warn(f"{error}; PyTorch takes the matrices one at a time", SolverWarning, stacklevel=1)
+    # Transposed, it is already in LAPACK's order.
+    return torch.linalg.eigh(lower.mT, "U") if vectors else (torch.linalg.eigvalsh(lower.mT, "U"), lower)

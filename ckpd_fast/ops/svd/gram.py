@@ -1,6 +1,7 @@
 """Singular values and the smallest singular vectors, through one batch of symmetric eigenproblems.
 
-All functions take finite matrices that share a device and a short side n, and compute in float64.
+All functions take finite matrices that share a device and a short side n, and compute in float64. Each waits for a GPU
+a fixed number of times, however many matrices it has. Small factorisations go to the CPU, which is quicker at them.
 """
 
 from collections.abc import Sequence
@@ -10,71 +11,78 @@ from torch import Tensor
 
 from ckpd_fast.ops.svd.eigh import eigh
 from ckpd_fast.ops.svd.reference import Triplet, direct_triplet
+from ckpd_fast.ops.svd.refining import RESOLVED, resolve
 from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams
+from ckpd_fast.runtime import download, upload
 
-# A Gram eigenvalue has an absolute error near 1e-16 λ_max. Below this share of λ_max, under four digits are left.
-_RESOLVED = 1e-12
-# A long-side vector has an error near 1e-16 σ_max² / (σ_min σ_next), where σ_next is the first value not asked for.
-_VECTORS_RESOLVED = 1e-11
-_REFINE_STEPS = 4
-_REFINE_GAP = 25.0
+# The most that a long-side vector may lean on components that were not asked for.
+_LEAK = 1e-5
 
 
 def singular_values(matrices: Sequence[Tensor]) -> list[Tensor]:
     """All singular values of each matrix: (n,) float64 on the CPU, descending."""
     grams = lower_grams(matrices)
-    eigenvalues = eigh(grams, vectors=False)[0].cpu().clamp_min(0)
-    return [_resolve(*problem).flip(0) for problem in zip(matrices, grams, eigenvalues, strict=True)]
-
-
-def _resolve(matrix: Tensor, gram: Tensor, eigenvalues: Tensor) -> Tensor:
-    """Ascending singular values, with those that squaring has drowned recomputed from the matrix itself."""
-    values = eigenvalues.sqrt()
-    floor = _RESOLVED * float(eigenvalues[-1])
-    lost = int((eigenvalues < floor).sum())
-    if lost == 0:
-        return values
-    # Inverse iteration finds the subspace of the lost values. The block ends where the spectrum has risen enough for a
-    # few steps to converge, and the shift keeps the Cholesky factor real.
-    shift = floor / 100
-    block = int((eigenvalues < _REFINE_GAP * floor).sum()) + 4
-    factor, failed = torch.linalg.cholesky_ex(gram.diagonal_scatter(gram.diagonal() + shift))
-    if 2 * block > len(values) or failed:
-        return torch.linalg.svdvals(matrix.double()).cpu().flip(0)
-    basis = torch.randn(len(values), block, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    basis = basis.to(gram.device)
-    for _ in range(_REFINE_STEPS):
-        basis = torch.linalg.qr(torch.cholesky_solve(basis, factor)).Q
-    values[:lost] = torch.linalg.svdvals(as_wide(matrix).double().T @ basis).cpu().flip(0)[:lost]
-    return values.sort().values
+    return resolve(matrices, grams, eigh(grams, vectors=False)[0].cpu())
 
 
 def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[Triplet]:
     """For each (m, k) matrix and its rank r: U (m, r), S (r,) descending and Vh (r, k) of the r smallest components."""
-    eigenvalues, eigenvectors = eigh(lower_grams(matrices), vectors=True)
-    spectra = eigenvalues.cpu().clamp_min(0).sqrt()
-    return [_triplet(*problem) for problem in zip(matrices, ranks, spectra, eigenvectors, strict=True)]
+    return _smallest(matrices, ranks, *eigh(lower_grams(matrices), vectors=True))
+
+
+def values_and_smallest(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Triplet]]:
+    """Both of the above, from one eigenproblem each."""
+    grams = lower_grams(matrices)
+    values, vectors = eigh(grams, vectors=True)
+    return list(zip(resolve(matrices, grams, values.cpu()), _smallest(matrices, ranks, values, vectors), strict=True))
 
 
 def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
     """For each (m, k) matrix and its rank r: U (m, r) and S (r,) descending of the r largest components."""
-    found = []
-    for matrix, rank, vectors in zip(matrices, ranks, eigh(lower_grams(matrices), vectors=True)[1], strict=True):
-        long, s, rotation = torch.linalg.svd(as_wide(matrix).double().T @ vectors[:, -rank:], full_matrices=False)
-        found.append((long if is_tall(matrix) else vectors[:, -rank:] @ rotation.T, s))
-    return found
+    bases = [v[:, -rank:] for v, rank in zip(eigh(lower_grams(matrices), vectors=True)[1], ranks, strict=True)]
+    longs, cores = zip(*map(_within, matrices, bases), strict=True)
+    return [_rotated(*parts)[:2] for parts in zip(matrices, bases, longs, download(cores), strict=True)]
 
 
-def _triplet(matrix: Tensor, rank: int, ascending: Tensor, eigenvectors: Tensor) -> Triplet:
-    following = ascending[min(rank, len(ascending) - 1)]
-    floor = _VECTORS_RESOLVED * ascending[-1] ** 2
-    if ascending[0] * following <= floor:
-        return direct_triplet(matrix, rank)
-    # The thin SVD of the matrix within the subspace gives the other side, and values that were never squared.
-    basis = eigenvectors[:, :rank]
-    long, s, rotation = torch.linalg.svd(as_wide(matrix).double().T @ basis, full_matrices=False)
-    # Squaring lifts a zero to about 1e-8 σ_max, so only now can the least value be trusted.
-    if float(s[-1]) * following <= floor:
-        return direct_triplet(matrix, rank)
-    short = basis @ rotation.T
+def _smallest(matrices: Sequence[Tensor], ranks: Sequence[int], values: Tensor, vectors: Tensor) -> list[Triplet]:
+    """Eigenvectors that are not good enough are polished once. Those that still are not need a full SVD."""
+    bases = {i: vectors[i, :, :rank] for i, rank in enumerate(ranks)}
+    found = {}
+    for polish in (False, True):
+        if polish:
+            bases = {i: _polished(matrices[i], ranks[i], values[i], vectors[i]) for i in bases if i not in found}
+        parts = {i: _within(matrices[i], basis) for i, basis in bases.items()}
+        leaks = [_leak(matrices[i], bases[i], long, values[i], vectors[i]) for i, (long, _) in parts.items()]
+        host = download([*leaks, *(core for _, core in parts.values())])
+        for i, leak, core in zip(parts, host, host[len(parts) :], strict=False):
+            if leak <= _LEAK:
+                found[i] = _rotated(matrices[i], bases[i], parts[i][0], core)
+    return [found.get(i) or direct_triplet(matrices[i], rank) for i, rank in enumerate(ranks)]
+
+
+def _within(matrix: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix within a subspace of its short side, as Q R. That gives the long side, and values never squared."""
+    return torch.linalg.qr(as_wide(matrix).double().T @ basis)
+
+
+def _leak(matrix: Tensor, basis: Tensor, long: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """The largest part of any of `long`'s columns that lies along the other components; infinite if those are lost."""
+    rank = long.shape[1]
+    if rank == len(values):
+        return values.new_zeros(())
+    back = as_wide(matrix).double() @ long
+    parts = vectors[:, rank:].T @ (back - basis @ (basis.T @ back)) / values[rank:, None].sqrt()
+    return torch.where(values[rank] > RESOLVED * values[-1], parts.norm(dim=0).max(), torch.inf)
+
+
+def _polished(matrix: Tensor, rank: int, values: Tensor, vectors: Tensor) -> Tensor:
+    """The first `rank` eigenvectors, corrected to first order by a residual that was never rounded as a Gram matrix."""
+    wide, basis, others = as_wide(matrix).double(), vectors[:, :rank], vectors[:, rank:]
+    coupling, gaps = others.T @ (wide @ (wide.T @ basis)), values[rank:, None] - values[:rank]
+    return torch.linalg.qr(basis - others @ torch.where(coupling.abs() < gaps / 4, coupling / gaps, 0)).Q
+
+
+def _rotated(matrix: Tensor, basis: Tensor, long: Tensor, core: Tensor) -> Triplet:
+    left, s, right = (upload(part, basis.device) for part in torch.linalg.svd(core))
+    long, short = long @ left, basis @ right.T
     return (long, s, short.T) if is_tall(matrix) else (short, s, long.T)

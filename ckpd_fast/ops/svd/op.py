@@ -13,7 +13,7 @@ from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
 from ckpd_fast.ops.tracing import refuse_derivative
 
 SVD: Op[Any] = Op("batched_svd", {"gram": Backend(gram), REFERENCE: Backend(reference)})
-"""Each backend has `singular_values`, `smallest_triplets` and `largest_left`."""
+"""Each backend has `singular_values`, `smallest_triplets`, `values_and_smallest` and `largest_left`."""
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -81,10 +81,10 @@ def batched_svd(
     return [(parts[index], parts[index + 1], parts[index + 2]) for index in range(0, len(parts), 3)]
 
 
-def probe(device: torch.device, backend: str) -> float:
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The relative error of U S Vh on a small fixed batch, against a float64 SVD on the CPU."""
     generator = torch.Generator().manual_seed(0)
-    matrices = [torch.randn(shape, generator=generator) for shape in ((96, 48), (48, 48), (48, 160))]
+    matrices = [torch.randn(shape, generator=generator).to(dtype) for shape in ((96, 48), (48, 48), (48, 160))]
     results = batched_svd([matrix.to(device) for matrix in matrices], 8, backend=backend)
     exact, errors = reference.smallest_triplets(matrices, [8] * 3), []
     for (u, s, vh), (true_u, true_s, true_vh) in zip(results, exact, strict=True):

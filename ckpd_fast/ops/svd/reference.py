@@ -16,6 +16,10 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
     return [direct_triplet(matrix, rank) for matrix, rank in zip(matrices, ranks, strict=True)]
 
 
+def values_and_smallest(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Triplet]]:
+    return list(zip(singular_values(matrices), smallest_triplets(matrices, ranks), strict=True))
+
+
 def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
     results = (torch.linalg.svd(matrix.double(), full_matrices=False) for matrix in matrices)
     return [(u[:, :rank].clone(), s[:rank].clone()) for (u, s, _), rank in zip(results, ranks, strict=True)]

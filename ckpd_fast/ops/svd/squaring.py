@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_SLAB = 1024
-_TILE = 128
+_SLAB = 384
+_TILE = 96
 
 
 def is_tall(matrix: Tensor) -> bool:

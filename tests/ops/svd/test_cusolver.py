@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ckpd_fast.ops import selfcheck
+from ckpd_fast.ops.svd import eigh
 from ckpd_fast.ops.svd.eigh import BatchedSolver, batched_solver
 
 STREAM = 1 << 40
@@ -48,6 +50,21 @@ def test_failures_are_raised(mock):
 
 
 @pytest.mark.gpu
+def test_a_failure_is_reported_and_the_result_is_still_right(monkeypatch):
+    def failing(*_):
+        raise eigh.SolverError("cusolverDnXsyevBatched failed with status 7")
+
+    monkeypatch.setattr(eigh, "needs_solver", lambda: True)
+    monkeypatch.setattr(eigh, "batched_solver", lambda _: failing)
+    grams = torch.eye(3, dtype=torch.float64, device="cuda").repeat(2, 1, 1)
+    with pytest.warns(RuntimeWarning, match="status 7"):
+        assert eigh.eigh(grams, False)[0].tolist() == [[1, 1, 1]] * 2
+    checks = list(selfcheck.check_all("batched_svd", grams.device))
+    assert all(("status 7" in check.detail) == (not check.passed) == (check.backend == "gram") for check in checks)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
 def test_the_real_solver():
     solver = batched_solver(torch.device("cuda", torch.cuda.current_device()))
     assert solver is not None

@@ -1,7 +1,11 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from ckpd_fast.ops.svd import gram, grouping, map_batches
+from ckpd_fast.ops.svd import gram, grouping, map_batches, reference
+from tests.ops.svd.test_every_rank import with_spectrum
 
 
 @pytest.mark.parametrize("shape", [(60, 60), (40, 90), (90, 40)])
@@ -13,6 +17,37 @@ def test_the_smallest_value_survives_squaring(device, shape, smallest):
     matrices = [(u * values @ v.T).to(device)] * 2
     torch.testing.assert_close(gram.singular_values(matrices)[1], values, rtol=1e-3, atol=0)
     torch.testing.assert_close(gram.smallest_triplets(matrices, [2, 5])[1][1].cpu(), values[-5:], rtol=1e-3, atol=0)
+
+
+def test_a_flat_tail_near_the_floor_needs_no_full_svd(device, monkeypatch):
+    """As in the first block of a pretrained ViT."""
+    values = torch.cat([torch.logspace(0, -5, 60), torch.logspace(-5.4, -6.1, 140)]).double()
+    matrix = with_spectrum((600, 200), values)
+    exact = reference.direct_triplet(matrix, 150)[0]
+    sizes, svdvals = [], torch.linalg.svdvals
+    monkeypatch.setattr(torch.linalg, "svdvals", lambda m: sizes.append(len(m)) or svdvals(m))
+    monkeypatch.delattr(gram, "direct_triplet")
+    ((spectrum, (u, _, _)),) = gram.values_and_smallest([matrix.to(device)], [150])
+    torch.testing.assert_close(spectrum, values, rtol=1e-3, atol=0)
+    torch.testing.assert_close((u @ u.T).cpu(), exact @ exact.T, rtol=0, atol=1e-5)
+    assert 0 < max(sizes) <= 100
+
+
+def test_large_matrices_run_side_by_side_and_leave_the_thread_count_alone():
+    before, met = torch.get_num_threads(), threading.Barrier(2, timeout=30)
+
+    def solve(batch):
+        met.wait()
+        return [(*batch, torch.get_num_threads(), torch.is_grad_enabled())]
+
+    torch.set_num_threads(2)
+    try:
+        assert map_batches(solve, [torch.empty(128, 128)] * 4, 1 << 30) == [(i, 1, False) for i in range(4)]
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+        assert map_batches(lambda _: [torch.get_num_threads()], [torch.empty(128, 128)] * 2, 1 << 20) == [2, 2]
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_batches_share_a_short_side_and_fit_the_budget(monkeypatch):

@@ -1,0 +1,62 @@
+"""Singular values that squaring has drowned, recomputed from the matrices themselves, in one batch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.ops.svd.squaring import as_wide
+from ckpd_fast.runtime import download, upload
+
+# A Gram eigenvalue has an absolute error near 1e-16 λ_max. Below this share of λ_max, under four digits are left.
+RESOLVED = 1e-12
+# Inverse iteration runs until what lies outside its block has shrunk by this much.
+_SHRINK = 4e5
+_MOST_STEPS = 24
+
+
+def resolve(matrices: Sequence[Tensor], grams: Tensor, eigenvalues: Tensor) -> list[Tensor]:
+    """Each matrix's descending singular values, from its Gram matrix's ascending eigenvalues, which are on the CPU."""
+    eigenvalues = eigenvalues.clamp_min(0)
+    values, lost = list(eigenvalues.sqrt()), (eigenvalues < RESOLVED * eigenvalues[:, -1:]).sum(1).tolist()
+    steps = {i: _steps(eigenvalues[i], count) for i, count in enumerate(lost) if count}
+    refined = {}
+    if quick := [i for i in steps if steps[i]]:
+        blocks = set.intersection(*(set(steps[i]) for i in quick))
+        block, count = min(((size, max(steps[i][size] for i in quick)) for size in blocks), key=math.prod)
+        shifted = torch.stack([grams[i] for i in quick])
+        shifted.diagonal(dim1=1, dim2=2).add_(upload(_shift(eigenvalues[quick])[:, None], grams.device))
+        refined = dict(zip(quick, _smallest([matrices[i] for i in quick], shifted, block, count), strict=True))
+    for i in steps:
+        if (smallest := refined.get(i)) is None:
+            values[i] = torch.linalg.svdvals(matrices[i].double()).cpu()
+        else:
+            values[i][: lost[i]] = smallest[: lost[i]]
+    return [spectrum.sort(descending=True).values for spectrum in values]
+
+
+def _shift(eigenvalues: Tensor) -> Tensor:
+    """Keeps the Cholesky factor real."""
+    return RESOLVED / 100 * eigenvalues[..., -1]
+
+
+def _steps(eigenvalues: Tensor, lost: int) -> dict[int, int]:
+    """For each size of block that would do, the steps it takes. The larger, the further the spectrum has risen."""
+    shifted, half = (eigenvalues + _shift(eigenvalues)).tolist(), len(eigenvalues) // 2
+    sizes = [size for size in (*(8 << power for power in range(12)), half) if lost + 4 <= size <= half]
+    gains = {size: math.log(shifted[size - 4] / shifted[lost - 1], _SHRINK) for size in sizes}
+    return {size: math.ceil(1 / gain) + 1 for size, gain in gains.items() if gain * _MOST_STEPS >= 1}
+
+
+def _smallest(matrices: Sequence[Tensor], shifted: Tensor, block: int, steps: int) -> list[Tensor | None]:
+    """Each matrix's `block` least singular values, ascending; None where the factorisation failed."""
+    lower, failed = torch.linalg.cholesky_ex(shifted)
+    start = torch.randn(shifted.shape[1], block, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    basis = upload(start, shifted.device)
+    for _ in range(steps):
+        half = torch.linalg.solve_triangular(lower, basis, upper=False)
+        basis = torch.linalg.qr(torch.linalg.solve_triangular(lower.mT, half, upper=True)).Q
+    within = [torch.linalg.qr(as_wide(m).double().T @ part, "r").R for m, part in zip(matrices, basis, strict=True)]
+    *within, failed = download([*within, failed])
+    return [None if bad else torch.linalg.svdvals(r).flip(0) for r, bad in zip(within, failed, strict=True)]
