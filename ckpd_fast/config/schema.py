@@ -153,6 +153,7 @@ class RuntimeSettings(Settings):
     micro_batch: Annotated[int, Field(ge=2)] = 64
     cache_mb: NonNegativeInt = 2048
     compile: bool = False
+    cuda_graph: bool = True
     checkpoint_seconds: NonNegativeFloat = 60
 
 

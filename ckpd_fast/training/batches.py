@@ -1,7 +1,7 @@
 """Which rows each training step sees. A pure function of the seed and the step, so that a resumed run, or one on
 more devices, sees the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Batch:
-    """Image rows, then rows that replay a stored class mean. All on the host."""
+    """Image rows, then rows that replay a stored class mean. On the host, but for `picks` and `weights`."""
 
     items: Tensor
     """Each image row's view × image count + image."""
@@ -44,25 +44,32 @@ class Batch:
     """The class of each mean row."""
     targets: Targets
     step: int = 0
+    picks: Tensor | None = None
+    """If only a sample of the image rows counts, those. The device draws them, so the host knows only how many."""
     weights: Tensor | None = None
-    """Of each image row's loss, in a batch that was sampled from a larger one."""
+    """Of each pick's loss."""
+
+    @property
+    def images(self) -> int:
+        return len(self.items if self.picks is None else self.picks)
 
     def __len__(self) -> int:
-        return len(self.items) + len(self.means)
+        return self.images + len(self.means)
 
     def piece(self, index: int, pieces: int) -> "Batch":
         """One of `pieces` nearly equal parts. Rows 2i and 2i + 1, which Mixup blends, stay together."""
-        pairs = (len(self.items) + 1) // 2
+        pairs = (self.images + 1) // 2
         first, last = (pairs * bound // pieces for bound in (index, index + 1))
         # Mean rows follow the image rows, so that a piece has images or is empty.
         means = slice(len(self.means) * first // pairs, len(self.means) * last // pairs)
         return self.part(slice(2 * first, 2 * last), means)
 
-    def part(self, images: slice | Tensor, means: slice) -> "Batch":
+    def part(self, images: slice, means: slice) -> "Batch":
+        if self.picks is not None and self.weights is not None:
+            return replace(self, picks=self.picks[images], weights=self.weights[images])
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
-        weights = None if self.weights is None else self.weights[images]
-        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step, weights)
+        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step)
 
 
 def partners(count: int, device: torch.device | None = None) -> Tensor:

@@ -64,7 +64,7 @@ def fit_calibration(state: State) -> Calibration:
         temperatures[session == number] = candidates[(surprise(session[chosen] == number) + prior).argmin()]
         own = best[session[labels] == number]
         own = own if len(own) else best
-        deviation = (own if len(own) > 2 else best).std().nan_to_num(0)
+        deviation = (own if len(own) > 2 else best).std() if len(best) > 1 else best.new_zeros(())
         # Few samples, and classes of few images, underrate the spread. An image scored against itself shows none.
         shots = state.classifier.memory.counts[session == number].float().median()
         reach = (_DEVIATIONS + 10 / len(own) + 4 / shots) * deviation

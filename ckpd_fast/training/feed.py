@@ -53,9 +53,10 @@ class Feed:
         self._cache.update(zip(missing, runtime.add_up(rows), strict=True))
 
     def rows(self, batch: Batch) -> Tensor:
+        picks = slice(None) if batch.picks is None else batch.picks
         if self._settings.fixed_views:
-            return self.fixed(batch.items)
-        images = augment(self._images(batch.items), upload(batch.draws, self._device), self._settings)
+            return self.fixed(batch.items)[picks]
+        images = augment(self._images(batch.items)[picks], upload(batch.draws, self._device)[picks], self._settings)
         if self._settings.mixup:
             share = upload(batch.targets.shares[: len(images), 0], self._device)
             images = torch.lerp(images[partners(len(images), self._device)], images, share.view(-1, 1, 1, 1))

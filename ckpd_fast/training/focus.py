@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ckpd_fast.runtime import upload
+
 # Every row keeps some chance, which bounds its weight.
 _FLOOR = 0.02
 
@@ -24,7 +26,8 @@ class Focus:
         if self.summaries.shape[1]:
             # An image can be in a batch twice, and which of two writes wins is not defined.
             rows = {item % len(self.seen): row for row, item in enumerate(items.tolist())}
-            self.seen[list(rows)], self.summaries[list(rows)] = True, summaries[list(rows.values())]
+            images, latest = upload(torch.tensor([list(rows), list(rows.values())]), summaries.device)
+            self.seen[list(rows)], self.summaries[images] = True, summaries[latest]
 
 
 def sample_rows(losses: Tensor, count: int, offset: float) -> tuple[Tensor, Tensor]:
@@ -35,7 +38,8 @@ def sample_rows(losses: Tensor, count: int, offset: float) -> tuple[Tensor, Tens
     sizes = _FLOOR - (-losses.double().nan_to_num(1e9).clamp(min=0)).expm1()
     # The scale at which the chances, each capped at 1, add up to `count`.
     tails = sizes.sort().values.cumsum(0).flip(0)[:count]
-    chances = (sizes * ((count - torch.arange(count)) / tails).max()).clamp(max=1)
-    rows = torch.searchsorted(chances.cumsum(0), torch.arange(count).double() + offset, right=True)
+    places = torch.arange(count, device=losses.device)
+    chances = (sizes * ((count - places) / tails).max()).clamp(max=1)
+    rows = torch.searchsorted(chances.cumsum(0), places.double() + offset, right=True)
     rows = rows.clamp(max=len(losses) - 1)
     return rows, (count / len(losses) / chances[rows]).float()

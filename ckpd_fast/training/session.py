@@ -53,7 +53,7 @@ def learn(
     if not repeated:
         admission.check_classes(state, groups, extend)
     admission.check_recipe(state)
-    guard(state.device)
+    guard(state.device, state.classifier.head.ops)
 
     known = set(state.classes)
     new, extended = ([name for name in groups if (name in known) == kind] for kind in (False, True))

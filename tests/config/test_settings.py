@@ -107,7 +107,7 @@ CASES = {
     "adapt.damping": 1,
     "runtime.precision": "bf16",
 }
-OWN_TESTS = {"name", "data.name", "data.root", "data.splits", "data.then"} | {
+OWN_TESTS = {"runtime.cuda_graph", "name", "data.name", "data.root", "data.splits", "data.then"} | {
     f"runtime.{key}" for key in ("device", "eval_precision", "micro_batch", "cache_mb", "compile", "checkpoint_seconds")
 }
 

@@ -20,6 +20,8 @@ def simplex(vertices: int, width: int) -> Tensor:
 
 class EtfHead(Head):
     stochastic = False
+    recordable = True
+    ops = ("selective_scan", "selective_scan_2d", "causal_conv1d")
     frame: Tensor
 
     def __init__(self, settings: EtfSettings, grid: int, channels: int) -> None:

@@ -41,6 +41,10 @@ class Head(nn.Module, ABC):
     """Whether `fit` needs the summary of each image, not only their means and scatter."""
     stochastic = True
     """Whether its loss may draw from torch's default generator, which each step then has to seed."""
+    ops: tuple[str, ...] = ()
+    """The ops of ours that it trains through. A GPU's kernels for them are checked first."""
+    recordable = False
+    """Whether a CUDA graph may replay its loss: it never waits for the GPU, and reads no changing Python value."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -19,6 +19,7 @@ class PrototypeHead(Head):
 
     uses_means = True
     stochastic = False
+    recordable = True
     centre: Tensor
     whitening: Tensor
     noise: Tensor
