@@ -1,10 +1,10 @@
-# Every target but `offline` sets up its own virtual environment and builds the native code.
+# Every target but `wheels` and `offline` sets up its own virtual environment and builds the native code.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/*/*.*)
+SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/cpu/*.*)
 
-.PHONY: demo test test-lowest lint bench bench-quick docs offline
+.PHONY: demo test test-lowest lint bench bench-quick docs wheels offline
 
 demo: $(VENV)/.installed
 	$(BIN)/ckpd sweep demo --vary adapt.method=ckpd,freeze --overwrite
@@ -22,7 +22,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/.dev $(VENV)/references
+bench: $(VENV)/.dev
+	$(BIN)/pip install -e ".[bench]"
 	$(BIN)/pytest bench --store bench/results $(ARGS)
 
 bench-quick: $(VENV)/.dev
@@ -31,8 +32,15 @@ bench-quick: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/python -m bench.pages
 
+# For `offline` on a Linux machine with that Python. The second line needs torchvision and transformers there.
+WHEELS_FOR ?= --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+DOWNLOAD = $(PYTHON) -m pip download --dest wheels --only-binary=:all: $(WHEELS_FOR)
+wheels:
+	$(DOWNLOAD) numpy pillow safetensors filelock pydantic typer rich pytest pytest-benchmark hypothesis
+	$(DOWNLOAD) --no-deps timm peft
+
 offline:
-	PYTHON=$(PYTHON) bash bench/offline.sh
+	$(PYTHON) -m bench.offline $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,15 +7,13 @@ from functools import cache
 import torch
 
 from ckpd_fast.experiments.meter import synchronize
-from ckpd_fast.ops.gemm import linear
 
 
 @cache
 def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     n = 8192 if device.type == "cuda" else 2048 if dtype == torch.float32 else 1024
     a, b, out = torch.randn(3, n, n, device=device).to(dtype)
-    # On some CPUs, `linear` reaches a faster library than `mm` does.
-    return 2 * n**3 / min(_best(lambda: torch.mm(a, b, out=out), device), _best(lambda: linear(a, b), device))
+    return 2 * n**3 / _best(lambda: torch.mm(a, b, out=out), device)
 
 
 @cache

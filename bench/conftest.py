@@ -8,6 +8,8 @@ import torch
 from bench.harness import race
 from bench.store import Store
 from bench.targets import TARGETS
+from ckpd_fast.experiments.timing import milliseconds
+from ckpd_fast.ops import gemm
 
 _LINES = pytest.StashKey[list[str]]()
 
@@ -36,7 +38,9 @@ def quick(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def _fresh():
+def _fresh(monkeypatch):
+    # Both sides get PyTorch's default matmul library, also on the processors where we would take another.
+    monkeypatch.setattr(gemm, "onednn_is_faster", lambda: False)
     torch.manual_seed(0)
     # Past its limit of recompilations, torch.compile would run a peer eagerly.
     torch.compiler.reset()
@@ -61,11 +65,11 @@ def _keep(request, _store):
 @pytest.fixture
 def compare(benchmark, device, quick, _keep):
     def run(case, **arguments):
-        record = race(benchmark, device, 1.0 if quick else 3.0, case, **arguments)
+        record = race(benchmark, device, 1.0 if quick or device.type == "cuda" else 8.0, case, **arguments)
         ours = record["ours"]["seconds"]
-        lines = [f"{case}: {ours * 1e3:.4g} ms"]
-        for name, peer in record["peers"].items():
-            lines.append(f"    {name}: {peer['seconds'] * 1e3:.4g} ms, {peer['seconds'] / ours:.2f}× ours")
+        lines = [f"{case}: {milliseconds(record['ours'])} ms"]
+        for name, peer in (record["also"] | record["peers"]).items():
+            lines.append(f"    {name}: {milliseconds(peer)} ms, {peer['seconds'] / ours:.2f}× ours")
         lines += [f"    {name}: not measured ({reason})" for name, reason in record["absent"].items()]
         _keep("cases", record, lines)
         return record

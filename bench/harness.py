@@ -14,7 +14,7 @@ A suite is a file `bench/test_NAME.py`. It uses the fixtures `device`, `quick`, 
             tolerance=1e-5,
             peers={
                 "addmm": Peer(lambda: x.T @ x, target="covariance"),    # a key of bench/targets.py
-                "slow loop": Peer(loop, once=True, setup=reset),        # `setup` runs untimed before each call
+                "slow loop": Peer(loop, warm_up=short_loop),            # a call of minutes may warm up on less
                 "mamba-ssm": "not installed",                           # a string says why a peer is absent
             },
             flops=2 * len(x) * width**2,                # or bytes_moved=...; gives the share of the ceiling
@@ -24,87 +24,37 @@ A suite is a file `bench/test_NAME.py`. It uses the fixtures `device`, `quick`, 
         figure("Statistics of ViT-B", 231.5, "MB", target="statistics MB")     # any number that is not a race
 
 `compare` may be called once a test, and returns the stored record (`record["ours"]["seconds"]`); `figure` may be
-called any number of times. `ours` may be a `Peer` too, for `once` and `setup`. Where several peers name one target,
-the fastest counts. Name a target only where the workload is the target's own.
+called any number of times. `ours` may be a `Peer` too, for `warm_up`. `also` names other calls of ours to set against
+the same peers, each with its own target. Where several peers name one target, the fastest counts.
+Name a target only where the workload is the target's own.
 
-Each contender's first call gives its cold time, and its second, the warm-up, its peak memory. Then all take turns
-for some rounds, so that a drift of the machine hits them alike, and the median counts. A contender marked `once`
-gets one call for everything. A peer that raises is recorded as absent, with a warning.
+`ckpd_fast/experiments/timing.py` has the method. A peer that raises is recorded as absent, with a warning.
 
     pytest bench [--quick] [--device cpu|cuda] [--store DIR]
 """
 
-import math
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from bench import ceiling
 from bench.targets import TARGETS
-from ckpd_fast.experiments.meter import measure, synchronize
+from ckpd_fast.experiments.timing import Contender
 from ckpd_fast.ops.backends import recording
-
-# A sample repeats the call for this long, so that the clock and the synchronisation do not count.
-_SAMPLE_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class Peer:
     run: Callable[[], Any]
     target: str | None = None
-    once: bool = False
-    setup: Callable[[], object] | None = None
+    warm_up: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.target is not None and self.target not in TARGETS:
             raise ValueError(f"target: {self.target!r} is not one of {', '.join(TARGETS)}")
-
-
-@dataclass
-class _Contender:
-    peer: Peer
-    device: torch.device
-    cold_seconds: float = 0.0
-    warm_seconds: float = 0.0
-    peak_bytes: int | None = None
-    samples: list[float] = field(default_factory=list)
-
-    def call(self) -> Any:
-        if self.peer.setup:
-            self.peer.setup()
-        with measure(self.device) as reading:
-            result = self.peer.run()
-        self.cold_seconds = self.cold_seconds or reading.seconds
-        self.warm_seconds, self.peak_bytes = reading.seconds, reading.peak_bytes
-        return result
-
-    def sample(self) -> None:
-        repeats = 1 if self.peer.setup else math.ceil(_SAMPLE_SECONDS / self.warm_seconds)
-        if self.peer.setup:
-            self.peer.setup()
-        synchronize(self.device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            self.peer.run()
-        synchronize(self.device)
-        self.samples.append((time.perf_counter() - start) / repeats)
-
-    def record(self) -> dict[str, Any]:
-        samples = self.samples or [self.cold_seconds]
-        return {
-            "seconds": statistics.median(samples),
-            "min_seconds": min(samples),
-            "max_seconds": max(samples),
-            "rounds": len(samples),
-            "cold_seconds": self.cold_seconds,
-            "peak_bytes": self.peak_bytes,
-            "target": self.peer.target,
-        }
 
 
 def race(
@@ -117,33 +67,31 @@ def race(
     error: Callable[[Any], float],
     tolerance: float,
     peers: Mapping[str, Peer | str],
+    also: Mapping[str, Peer] | None = None,
     flops: float | None = None,
     dtype: torch.dtype = torch.float32,
     bytes_moved: float | None = None,
 ) -> dict[str, Any]:
     """What the `compare` fixture calls. The rounds take about `budget` seconds; `flops` are counted in `dtype`."""
-    we = _Contender(ours if isinstance(ours, Peer) else Peer(ours), device)
-    with recording() as choices:
-        result = we.call()
-    backends = {op: choice.backend for op, choice in choices.items()}
-    measured_error = float(error(result))
-    del result
-    if not measured_error <= tolerance:
-        raise AssertionError(f"{case}: error {measured_error:.3g} is above {tolerance:.3g}, so nothing was timed")
+    ours, also = ours if isinstance(ours, Peer) else Peer(ours), also or {}
+    we, errors = [Contender(call.run, device, call.warm_up) for call in (ours, *also.values())], []
+    for contender in we:
+        with recording() as choices:
+            result = contender.start()
+        errors.append(float(error(result)))
+        del result
+        if not errors[-1] <= tolerance:
+            raise AssertionError(f"{case}: error {errors[-1]:.3g} is above {tolerance:.3g}, so nothing was timed")
 
     rivals, absent = _start(peers, device)
-    repeated = [contender for contender in (we, *rivals.values()) if not contender.peer.once]
-    for contender in repeated:
-        contender.call()
-    if repeated:
-        _take_turns(benchmark, repeated, we, budget)
-
+    _take_turns(benchmark, [*we, *rivals.values()], budget)
     record = {
         "case": case,
-        "error": measured_error,
-        "backends": backends,
-        "ours": we.record(),
-        "peers": {name: rival.record() for name, rival in rivals.items()},
+        "error": max(errors),
+        "backends": {op: choice.backend for op, choice in choices.items()},
+        "ours": we[0].record(),
+        "also": {name: c.record() | {"target": also[name].target} for name, c in zip(also, we[1:], strict=True)},
+        "peers": {name: rival.record() | {"target": peers[name].target} for name, rival in rivals.items()},
         "absent": absent,
     }
     record["ceiling"] = _share(record["ours"]["seconds"], device, flops, dtype, bytes_moved)
@@ -151,15 +99,15 @@ def race(
     return record
 
 
-def _start(peers: Mapping[str, Peer | str], device: torch.device) -> tuple[dict[str, _Contender], dict[str, str]]:
+def _start(peers: Mapping[str, Peer | str], device: torch.device) -> tuple[dict[str, Contender], dict[str, str]]:
     rivals, absent = {}, {}
     for name, peer in peers.items():
         if isinstance(peer, str):
             absent[name] = peer
             continue
-        rival = _Contender(peer, device)
+        rival = Contender(peer.run, device, peer.warm_up)
         try:
-            rival.call()
+            rival.start()
         except Exception as failure:  # Out of memory, say: the other results are still worth having.
             absent[name] = f"{type(failure).__name__}: {failure}".splitlines()[0]
             warnings.warn(f"peer {name} failed: {absent[name]}", stacklevel=1)
@@ -168,18 +116,19 @@ def _start(peers: Mapping[str, Peer | str], device: torch.device) -> tuple[dict[
     return rivals, absent
 
 
-def _take_turns(benchmark: Any, contenders: list[_Contender], we: _Contender, budget: float) -> None:
-    round_seconds = sum(max(contender.warm_seconds, _SAMPLE_SECONDS) for contender in contenders)
-    rounds = max(2 if round_seconds > budget else 3, min(30, int(budget / round_seconds)))
+def _take_turns(benchmark: Any, contenders: list[Contender], budget: float) -> None:
+    """At least three rounds, or two if one takes over four minutes."""
 
     def one_round() -> None:
         for contender in contenders:
             contender.sample()
 
-    benchmark.pedantic(one_round, rounds=rounds)
+    one_round()
+    round_seconds = sum(contender.sample_seconds for contender in contenders)
+    benchmark.pedantic(one_round, rounds=max(1 if round_seconds > 240 else 2, min(30, int(budget / round_seconds))))
     if benchmark.stats is not None:
         # pytest-benchmark clocked whole rounds; its table and its --benchmark-compare should show our own time.
-        benchmark.stats.stats.data[:] = we.samples or [we.cold_seconds]
+        benchmark.stats.stats.data[:] = contenders[0].samples
 
 
 def _share(

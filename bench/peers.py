@@ -4,9 +4,9 @@ import copy
 import importlib
 import sys
 import types
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 
@@ -48,6 +48,56 @@ def loop_scan(u, delta, A, B, C, D, delta_bias):
     return torch.stack(ys, 2) + D[:, None] * u
 
 
+def _steps(h, A, steps, drives, B, C):
+    ys = []
+    for step, drive, b, c in zip(steps, drives, B, C, strict=True):
+        h = torch.exp(step[..., None] * A) * h + drive[..., None] * b[:, None]
+        ys.append((h * c[:, None]).sum(-1))
+    return h, torch.stack(ys)
+
+
+@cache
+def _fused_steps():
+    return torch.compile(_steps, dynamic=False)
+
+
+def compiled_scan(u, delta, A, B, C, D, delta_bias, steps=7):
+    """The loop with every few steps fused by torch.compile. A whole sequence would take it many minutes to compile."""
+    delta = torch.nn.functional.softplus(delta + delta_bias[:, None])
+    h, ys = A.new_zeros(len(u), *A.shape, requires_grad=True), []
+    fused = _fused_steps()
+    for chunk in zip(*(x.permute(2, 0, 1).contiguous().split(steps) for x in (delta, delta * u, B, C)), strict=True):
+        h, y = fused(h, A, *chunk)
+        ys.append(y)
+    return torch.cat(ys).permute(1, 2, 0) + D[:, None] * u
+
+
+def jax_scan(inputs, grad):
+    """A call that gives the output and gradients by XLA, in the layout that is its fastest with 16 states."""
+    import jax
+    import jax.numpy as jnp
+
+    def scan(u, delta, A, B, C, D, delta_bias):
+        def advance(h, token):
+            step, drive, b, c = token
+            h = jnp.exp(step[:, None] * A.T) * h + drive[:, None] * b[..., None]
+            return h, (h * c[..., None]).sum(1)
+
+        delta = jax.nn.softplus(delta + delta_bias[:, None])
+        tokens = [jnp.moveaxis(x, 2, 0) for x in (delta, delta * u, B, C)]
+        first = jnp.zeros((len(u), *A.T.shape))
+        y = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), first, tokens, unroll=4)[1]
+        return jnp.moveaxis(y, 0, 2) + D[:, None] * u
+
+    @jax.jit
+    def both_passes(grad, *inputs):
+        y, backward = jax.vjp(scan, *inputs)
+        return y, *backward(grad)
+
+    arrays = [jax.device_put(x.detach().numpy(), jax.devices("cpu")[0]) for x in (grad, *inputs)]
+    return lambda: jax.block_until_ready(both_passes(*arrays))
+
+
 class Corda:
     """PEFT's CorDA in either mode, on a copy of a model."""
 
@@ -59,17 +109,18 @@ class Corda:
         corda = CordaConfig(corda_method=mode)
         self.config = LoraConfig(r=rank, init_lora_weights="corda", target_modules=layers, corda_config=corda)
 
-    def preprocess(self, images, around_decomposition=lambda decompose: decompose):
-        """One image a call, as its hook requires."""
-        from peft.tuners.lora import corda
+    def preprocess(self, images):
+        """One image a call, as its hook requires. Each time starts afresh."""
+        from peft.tuners.lora.corda import preprocess_corda
 
         def replay():
             with torch.no_grad():
                 for image in images.split(1):
                     self.model(image)
 
-        with patch.object(corda, "collect_eigens", around_decomposition(corda.collect_eigens)):
-            corda.preprocess_corda(self.model, self.config, run_model=replay)
+        for name in self.layers:
+            vars(self.model.get_submodule(name)).pop("eigens", None)
+        preprocess_corda(self.model, self.config, run_model=replay)
 
     def product(self, name):
         """BA of one layer."""

@@ -8,10 +8,11 @@ from torch import nn
 
 import ckpd_fast as ckpd
 from bench.harness import Peer
-from ckpd_fast.ops.gemm import FastLinears
+from ckpd_fast.ops.adapter import merged
 from ckpd_fast.ops.probe import relative_error
 from ckpd_fast.runtime import autocast, has_fast_bf16
 
+# The `cifar100` preset gives its adapters 32 images of 197 tokens.
 CASES = [(3072, 768, 128), (768, 3072, 256)]
 
 
@@ -24,9 +25,9 @@ def layers(d_out, d_in, rank, device):
 
 
 def describe(device, quick, precision, tokens, d_out, d_in, rank):
-    if precision == "bf16" and not has_fast_bf16(device):
+    if precision == "bf16" and not has_fast_bf16(device) and not tokens:
         pytest.skip("no bf16 in this device's hardware")
-    tokens = tokens or 197 * (8 if quick and device.type == "cpu" else 64)
+    tokens = tokens or 197 * (8 if quick and device.type == "cpu" else 32)
     x = torch.randn(tokens, d_in, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     return x, f"{tokens} tokens, {d_in} → {d_out}, r = {rank}, {precision}"
 
@@ -59,7 +60,7 @@ def test_training(compare, device, quick, precision, tokens, shape):
         error=error,
         tolerance=1e-5 if precision == "fp32" else 2e-2,
         peers={
-            "PEFT LoRA": Peer(lambda: step(lora), None if tokens else "adapter"),
+            "PEFT LoRA": Peer(lambda: step(lora), "adapter few" if tokens else "adapter"),
             "PEFT LoRA, compiled": Peer(lambda: step(compiled), None if tokens else "adapter compiled")
             if device.type == "cuda"
             else "GPU only",
@@ -80,19 +81,37 @@ def test_forward(compare, device, quick, precision, shape):
         with autocast(precision, device):
             return layer(x)
 
-    def routed():
-        with FastLinears():
-            return forward(plain)
-
-    peers = {"nn.Linear": Peer(lambda: forward(plain), "adapter forward")}
-    if device.type == "cpu" and precision == "fp32":
-        peers["nn.Linear, on our choice of matmul"] = Peer(routed, "adapter forward")
     compare(
         f"Forward: {label}",
         ours=lambda: forward(ours),
         error=lambda y: relative_error(y[:16], copy.deepcopy(plain).double()(x[:16].double())),
         tolerance=1e-5 if precision == "fp32" else 2e-2,
-        peers=peers,
+        peers={"nn.Linear": Peer(lambda: forward(plain), "adapter forward")},
         flops=2 * len(x) * shape[0] * shape[1],
         dtype=x.dtype,
+    )
+
+
+@pytest.mark.parametrize("shape", [(1536, 384, 32), (3072, 768, 32), (3072, 768, 128)], ids=str)
+@pytest.mark.parametrize("tokens", [16, 64, 256, 512, 1024, 2048, 8192])
+def test_boundary(compare, device, quick, shape, tokens):
+    """The route that we take beside the other one: never forming W' + BA, or forming it first."""
+    if device.type == "cpu" and (quick or tokens > 2048 or shape[1:] == (768, 32)):
+        pytest.skip("left out on a CPU")
+    d_out, d_in, rank = shape
+    x = torch.randn(tokens, d_in, device=device).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    layer = [torch.randn(size, device=device) / 30 for size in ((d_out, d_in), (d_out, rank), (rank, d_in))]
+    if x.is_cuda:
+        from ckpd_fast.kernels import adapter
+
+        fuses, routes = adapter.fuses(tokens, d_out * d_in, rank, x.dtype), (adapter.merged, adapter.fused)
+    else:
+        fuses, routes = not merged.many_tokens(tokens, d_out, d_in), (merged.at_once, merged.through_rank)
+    names = "merged", "fused" if x.is_cuda else "through the rank"
+    compare(
+        f"Boundary: {tokens} tokens, {d_in} → {d_out}, r = {rank}; ours is {names[fuses]}",
+        ours=lambda: routes[fuses](x, *layer, None),
+        error=lambda y: relative_error(y[:16], x[:16].double() @ (layer[0] + layer[1] @ layer[2]).double().T),
+        tolerance=2e-2 if x.is_cuda else 1e-5,
+        peers={names[not fuses]: Peer(lambda: routes[not fuses](x, *layer, None))},
     )

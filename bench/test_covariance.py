@@ -1,22 +1,16 @@
-"""cov += xᵀx on the rows of a replay pass, against `addmm`."""
+"""cov += xᵀx on the rows of a replay pass, against `addmm` and NumPy's `syrk`."""
 
 import pytest
 import torch
 
 from bench.harness import Peer
 from ckpd_fast import ops
+from ckpd_fast.experiments.op_workloads import WORKLOADS
 from ckpd_fast.ops.probe import relative_error
 from ckpd_fast.runtime import has_fast_bf16
 
 TOKENS = 197
-
-
-def addmm(cov, x):
-    """The fastest stock call that keeps fp32 sums."""
-    if x.is_cuda and x.dtype != torch.float32:
-        return cov.add_(torch.mm(x.T, x, out_dtype=torch.float32))
-    x = x.float()
-    return cov.addmm_(x.T, x)
+addmm, syrk = WORKLOADS.find("op", "accumulate_covariance").peers.values()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -37,9 +31,10 @@ def test_covariance(compare, device, quick, width, dtype):
         tolerance=1e-5 if dtype == torch.float32 else 1e-4,
         peers={
             "addmm": Peer(lambda: addmm(peer_cov, x), "covariance"),
-            "addmm, compiled": "left out of the quick form"
-            if quick and device.type == "cpu"
-            else Peer(lambda: compiled(peer_cov, x), "covariance"),
+            "addmm, compiled": Peer(lambda: compiled(peer_cov, x), "covariance")
+            if x.is_cuda
+            else "the same call on a CPU",
+            "syrk": "CPU only" if x.is_cuda else Peer(lambda: syrk(peer_cov, x), "covariance"),
         },
         flops=len(x) * width * (width + 1),
         dtype=dtype,

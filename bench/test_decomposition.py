@@ -1,11 +1,12 @@
 """Replay and decomposition of ViT-B/16: 48 layers, 60 images, r = 128, K = 6.
 
-On a CPU the full form uses the real weights and checks every layer. The quick form, and a GPU, which may have no
-network, use random weights; the quick form on a CPU takes two blocks and six images.
+The full form uses the real weights and checks every layer. With HF_HUB_OFFLINE set, and in the quick form, random
+weights with the real spectra stand in. The quick form on a CPU takes two blocks and six images.
 """
 
 import importlib.util
-import time
+import os
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,11 +16,10 @@ import torch
 import ckpd_fast as ckpd
 from bench.harness import Peer
 from bench.peers import Corda
-from bench.workloads import photographs, vit_b
+from bench.workloads import photographs, textures, vit_b
 from ckpd_fast.adapt import Site
-from ckpd_fast.experiments.meter import measure, synchronize
+from ckpd_fast.experiments.meter import measure
 from ckpd_fast.experiments.profiling import of_shapes
-from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.runtime import autocast, has_fast_bf16
 
 RANK, TOP_K = 128, 6
@@ -27,19 +27,19 @@ RANK, TOP_K = 128, 6
 
 @pytest.fixture(scope="module")
 def work(device, quick):
-    small, real = quick and device.type == "cpu", not quick and device.type == "cpu"
+    small, real = quick and device.type == "cpu", not (quick or os.environ.get("HF_HUB_OFFLINE"))
     torch.manual_seed(0)
-    model, images = vit_b(pretrained=real).to(device), photographs(6 if small else 60).to(device)
-    model.blocks = model.blocks[: 2 if small else 12]
+    model = vit_b(real, blocks=2 if small else 12).to(device)
+    images = (photographs if real else textures)(6 if small else 60).to(device)
     layers = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    batches = images.split(60 if device.type == "cuda" else 4)
+    batches = images.split(60 if device.type == "cuda" else 12)
     return SimpleNamespace(
         model=model,
         real=real,
         images=images,
         batches=batches,
         layers=layers,
-        label=f"{len(layers)} layers, {len(images)} images, {'real' if real else 'random'} weights",
+        label=f"{len(layers)} layers, {len(images)} images, {'real' if real else 'stand-in'} weights",
         target=lambda key: None if small else key,
         exact=float64_results(model, layers, batches),
     )
@@ -54,9 +54,8 @@ def float64_results(model, layers, batches):
         sums[name] += rows.T @ rows
 
     hooks = [model.get_submodule(name).register_forward_pre_hook(partial(add, name)) for name in layers]
-    with FastLinears():
-        for batch in batches:
-            model(batch)
+    for batch in batches:
+        model(batch)
     for hook in hooks:
         hook.remove()
     exact = {}
@@ -105,78 +104,72 @@ def test_exactness_and_size(figure, work, stats):
     assert error < 5e-3 and asr_error < 0.01
 
 
-def test_against_peft(compare, figure, device, work, stats):
-    """PEFT takes minutes, so its one run is the peer of three cases."""
-    seconds = {}
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_against_peft(compare, device, work, precision):
+    """PEFT finds every layer's vectors. We need those of six, so the equal work is timed as well."""
+    if precision == "bf16" and not has_fast_bf16(device):
+        pytest.skip("no bf16 in this device's hardware")
 
-    def clocked(decompose):
-        def run(*arguments):
-            synchronize(device)
-            start = time.perf_counter()
-            decompose(*arguments)
-            synchronize(device)
-            seconds["PEFT"] = time.perf_counter() - start
+    def ours(top_k):
+        return lambda: ckpd.decompose(work.model, replay(work, precision), RANK, top_k)
 
-        return run
+    def theirs(layers, images):
+        corda = Corda(work.model, layers, RANK)
+        # As for us, only the model runs under autocast.
+        corda.model.forward = autocast(precision, device)(corda.model.forward)
+        return partial(corda.preprocess, images)
 
-    peer = "not installed"
+    def bf16_error(plan):
+        """Without a gap in the spectrum, as in random weights, rounding alone decides which components come last."""
+        best = plan.selected[:TOP_K]
+        assert all(plan.scores[name] == pytest.approx(work.exact[name][1], rel=0.01) for name in best)
+        return worst_error(work, replace(plan, factors={name: plan.factors[name] for name in best})) if work.real else 0
+
+    peer, target = "not installed", "replay+decomposition" + " bf16" * (precision == "bf16")
     if importlib.util.find_spec("peft"):
-        corda = Corda(work.model, work.layers, RANK)
-        peer = Peer(lambda: corda.preprocess(work.images, clocked), work.target("replay+decomposition"), once=True)
-    record = compare(
-        f"Replay and decomposition, fp32: {work.label}",
-        ours=lambda: ckpd.decompose(work.model, replay(work), RANK, TOP_K),
-        error=partial(worst_error, work),
-        tolerance=5e-3,
+        # One block has every shape.
+        peer = Peer(theirs(work.layers, work.images), work.target(target), theirs(work.layers[:4], work.images[:2]))
+    compare(
+        f"Replay and decomposition, {precision}: {work.label}",
+        ours=ours(TOP_K),
+        also={
+            "ours, vectors for every layer": Peer(
+                ours(None), work.target("equal work") if precision == "fp32" else None
+            )
+        },
+        error=partial(worst_error, work) if precision == "fp32" else bf16_error,
+        tolerance=5e-3 if precision == "fp32" else 3e-2,
         peers={"PEFT preprocess_corda": peer},
     )
-    if not record["peers"]:
-        return
-    with measure(device) as reading:
-        ckpd.decompose(work.model, stats, RANK, TOP_K)
-    figure("PEFT's decomposition alone, in that run", seconds["PEFT"], "s")
-    figure(
-        "Decomposition alone, speed over PEFT's",
-        seconds["PEFT"] / reading.seconds,
-        "×",
-        work.target("decomposition peft"),
-    )
-    if has_fast_bf16(device):
-        plan = ckpd.decompose(work.model, replay(work, "bf16"), RANK, TOP_K)
-        error = worst_error(work, plan, whole=True)
-        figure("Largest relative error of the chosen layers' BA after a bf16 replay", error, "")
-        assert all(plan.scores[name] == pytest.approx(work.exact[name][1], rel=0.01) for name in plan.selected)
-        # Random weights have no gap in their spectra, so there rounding alone decides which components come last.
-        assert error < 3e-2 or not work.real
-        with measure(device) as reading:
-            ckpd.decompose(work.model, replay(work, "bf16"), RANK, TOP_K)
-        speedup = record["peers"]["PEFT preprocess_corda"]["seconds"] / reading.seconds
-        figure(
-            "bf16 replay and decomposition, speed over PEFT's run",
-            speedup,
-            "×",
-            work.target("replay+decomposition bf16"),
-        )
 
 
 def test_decomposition(compare, figure, device, work, stats):
+    """The loop is handed each W Ĉ, which our time includes forming."""
     matrices = [
-        Site(name, work.model.get_submodule(name).weight, stats, 0.01, torch.Generator()).weighted().float()
+        Site(name, work.model.get_submodule(name).weight, stats, 0.01, torch.Generator())
+        .weighted()
+        .float()
+        .contiguous()
         for name in work.layers
     ]
 
-    def loop(driver=None):
-        for matrix in matrices:
+    def loop(driver=None, count=None):
+        for matrix in matrices[:count]:
             # gesvda takes tall matrices only, and the others are faster on them.
             torch.linalg.svd(matrix if len(matrix) >= matrix.shape[1] else matrix.T, full_matrices=False, driver=driver)
 
     record = compare(
         f"Decomposition: {work.label}",
         ours=lambda: ckpd.decompose(work.model, stats, RANK, TOP_K),
+        also={
+            "ours, vectors for every layer": Peer(
+                lambda: ckpd.decompose(work.model, stats, RANK, None), work.target("decomposition equal work")
+            )
+        },
         error=partial(worst_error, work),
         tolerance=5e-3,
         peers={
-            "loop of fp32 svd": Peer(loop, work.target("decomposition loop"), once=True),
+            "loop of fp32 svd": Peer(loop, work.target("decomposition loop"), partial(loop, count=4)),
             "loop of gesvda": Peer(lambda: loop("gesvda")) if device.type == "cuda" else "CUDA only",
         },
     )
@@ -189,19 +182,12 @@ def test_replay(compare, device, work):
         for batch in work.batches:
             work.model(batch)
 
-    def routed_forward():
-        with FastLinears():
-            forward()
-
-    target = work.target("replay")
     compare(
         f"Replay, fp32: {work.label}",
         ours=lambda: replay(work),
         error=lambda stats: worst_error(work, ckpd.decompose(work.model, stats, RANK, TOP_K)),
         tolerance=5e-3,
-        # The replay pass sends linear layers to oneDNN where that is faster, so a bare pass gets to do so too.
-        peers={"forward": Peer(forward, target)}
-        | ({"forward, on our choice of matmul": Peer(routed_forward, target)} if device.type == "cpu" else {}),
+        peers={"forward": Peer(forward, work.target("replay"))},
     )
 
 

@@ -47,7 +47,7 @@ def test_model(compare, device, work, batch, length):
         error=lambda found: relative_error(found, expected),
         tolerance=1e-3,
         peers={
-            "stock": Peer(partial(work, stock, ids), target, once=work is train),
+            "stock": Peer(partial(work, stock, ids), target),
             "use_mambapy": Peer(partial(work, parallel, ids), target),
         },
     )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from bench.harness import Peer
-from bench.peers import loop_scan, reference_of
+from bench.peers import compiled_scan, jax_scan, loop_scan
 from ckpd_fast import ops
 from ckpd_fast.ops.probe import relative_error
 
@@ -23,10 +23,16 @@ def as_mamba(function, **options):
     return lambda *x: function(*x[:6], delta_bias=x[6], delta_softplus=True, **options)
 
 
-@pytest.mark.parametrize(("length", "states", "target"), [(196, 256, "scan short"), (2048, 16, "scan long")])
-def test_scan(compare, device, quick, length, states, target):
+@pytest.mark.parametrize(
+    ("on_gpu_shape", "length", "states", "target"),
+    [((64, 4096), 196, 256, "scan short"), ((8, 2048), 2048, 16, "scan long"), ((1, 1536), 2048, 16, None)],
+)
+def test_scan(compare, device, quick, on_gpu_shape, length, states, target):
     on_gpu = device.type == "cuda"
-    batch, channels = ((64, 4096) if length == 196 else (8, 2048)) if on_gpu else (1 if quick else 2, 256)
+    if not (on_gpu or target):
+        pytest.skip("it shows whether one sequence fills a GPU")
+    # A CPU takes a slice of that work, since the peers keep every state.
+    batch, channels = on_gpu_shape if on_gpu else (1 if quick else 2, 256)
     u, delta, grad = torch.randn(3, batch, channels, length, device=device)
     B, C = torch.randn(2, batch, states, length, device=device)
     A = -torch.arange(1.0, states + 1, device=device).repeat(channels, 1)
@@ -44,20 +50,19 @@ def test_scan(compare, device, quick, length, states, target):
         # The gradients of A, D and the bias sum over the batch, and tests/ops covers them.
         return max(relative_error(x[:1], y) for x, y in zip(found, exact, strict=True) if x.ndim == 3)
 
-    def peer(scan, **options):
-        return Peer(partial(both_passes, scan), target, **options)
+    def peer(scan):
+        return Peer(partial(both_passes, scan), target)
 
     if on_gpu:
         peers = {"mamba-ssm": peer(as_mamba(ops.selective_scan, backend="mamba"))}
     else:
-        reference = None if quick else reference_of("mamba_ssm")
         peers = {
             "PyTorch loop": peer(loop_scan),
             "mambapy": peer(mambapy_scan) if importlib.util.find_spec("mambapy") else "not installed",
-            "mamba-ssm's reference": peer(as_mamba(reference), once=True)
-            if reference
-            else "not installed, or quick form",
+            "JAX": Peer(jax_scan(inputs, grad), target) if importlib.util.find_spec("jax") else "not installed",
         }
+        for steps in () if quick else (4, 14 if length == 196 else 16):
+            peers[f"torch.compile, {steps} steps fused"] = peer(partial(compiled_scan, steps=steps))
     compare(
         f"Batch {batch}, {channels} channels, length {length}, {states} states",
         ours=partial(both_passes, as_mamba(ops.selective_scan)),

@@ -2,21 +2,23 @@
 
 import copy
 import importlib.util
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from bench.harness import Peer
-from bench.peers import loop_scan
+from bench.peers import compiled_scan, loop_scan
 from ckpd_fast import ops
 from ckpd_fast.adapt._adapter import Adapter
 from ckpd_fast.config.loading import override
 from ckpd_fast.experiments.meter import measure
 from ckpd_fast.learner import Learner
 from ckpd_fast.ops.adapter import reference
+from ckpd_fast.runtime import has_fast_bf16
 from ckpd_fast.training.batches import Batches
 from ckpd_fast.training.events import Reporter
 from ckpd_fast.training.pixels import Images
@@ -31,8 +33,8 @@ def pixels(first, classes, shots):
 
 @pytest.fixture(scope="module")
 def state(device):
-    """After a base session of no steps. A CPU takes few classes, and two rows: the peer's scan keeps 6 GB for each."""
-    rows, classes = (32, 60) if device.type == "cuda" else (1, 4)
+    """After a base session of no steps."""
+    classes = 60 if device.type == "cuda" else 4
     settings = {"backbone.pretrained": False, "base.epochs": 0, "runtime.device": str(device)}
     if not importlib.util.find_spec("open_clip"):
         settings["backbone.name"] = "timm:vit_base_patch16_224"
@@ -42,14 +44,14 @@ def state(device):
         if "backbone.name" not in settings
         else ["*.[01].attn.qkv", "*.[0-3].mlp.fc2"]
     )
-    settings |= {"session.batch": rows, "session.means": rows, "adapt.select": layers, "session.steps": 10}
+    settings |= {"adapt.select": layers, "session.steps": 10}
     learner = Learner("cifar100", settings | {"session.lr": 1e-3, "session.backbone_lr": 1e-5})
     learner.learn(list(zip(*pixels(0, classes, 1), strict=True)))
     return learner._state
 
 
 def peer_scan_2d(u, delta, A, B, C, D, bias):
-    """Four copies of the grid, through mamba-ssm's kernel if it is there, or else the PyTorch loop."""
+    """Four copies of the grid, through mamba-ssm's kernel if it is there, or else the loop, compiled on a CPU."""
     rows = torch.arange(u.shape[1] * u.shape[2], device=u.device)
     columns = rows.view(u.shape[1:3]).T.flatten()
     total = 0
@@ -58,7 +60,7 @@ def peer_scan_2d(u, delta, A, B, C, D, bias):
         if u.is_cuda and importlib.util.find_spec("selective_scan_cuda"):
             y = ops.selective_scan(x, step, A[k], b, c, D[k], None, bias[k], True, backend="mamba")
         else:
-            y = loop_scan(x, step, A[k], b, c, D[k], bias[k])
+            y = (loop_scan if u.is_cuda else compiled_scan)(x, step, A[k], b, c, D[k], bias[k])
         total = total + y.mT[:, order.argsort()]
     return total.view(u.shape)
 
@@ -73,6 +75,7 @@ def stock_pytorch():
 
 
 def test_step(compare, device, quick, state):
+    """The preset's own batch, in the device's default precision on both sides."""
     if quick and device.type == "cpu":
         pytest.skip("left out of the quick form")
     config = state.config
@@ -89,30 +92,31 @@ def test_step(compare, device, quick, state):
         feed._limits = settings
         step = Stepper(session.classifier, [dict(group) for group in session.groups], feed, schedule, settings)
 
-        def run():
+        def run(batch):
             # A learning rate of 0 lets all contenders share one model.
-            if not stock:
-                return step(batch, 0.0)
-            with stock_pytorch():
+            with stock_pytorch() if stock else nullcontext():
                 return step(batch, 0.0)
 
         return run
 
-    # Without mamba-ssm a GPU cannot hold the peer's batch. Pieces slow the peer, so they do not count for the target.
-    pieces = {"micro_batch": 2} if device.type == "cuda" and not importlib.util.find_spec("selective_scan_cuda") else {}
-    baseline = stepper(True, precision="fp32", **pieces)
-    if pieces:
-        peers = {"eager fp32, in pieces of 2": Peer(baseline, once=True)}
-    else:
-        peers = {"eager fp32": Peer(baseline, "step")}
-    peers["ours in fp32"] = Peer(stepper(False, precision="fp32"))
+    # The peer's loops keep too many states for the whole batch. A GPU's loop is no fair peer, and has no target.
+    fast = device.type == "cuda" and importlib.util.find_spec("selective_scan_cuda")
+    pieces = {} if fast else {"micro_batch": 2}
+    ours, stock = stepper(False), stepper(True, cuda_graph=False, **pieces)
+    # A CPU takes minutes, so there both sides warm up, and are compared, on one piece.
+    first = batch if device.type == "cuda" else batch.piece(0, schedule.batch // 2)
+    precision = "bf16" if has_fast_bf16(device) else "fp32"
+    name = "stock" if fast else "stock, in pieces of 4 rows"
+    peers = {name: Peer(partial(stock, batch), "step" if fast or device.type == "cpu" else None, partial(stock, first))}
     if device.type == "cuda":
-        compiled = Peer(stepper(True, precision="bf16", compile=True), "step compiled")
-        peers["bf16, compiled"] = "needs mamba-ssm" if pieces else compiled
+        peers["ours without a CUDA graph"] = Peer(partial(stepper(False, cuda_graph=False), batch))
+        compiled = Peer(partial(stepper(True, compile=True), batch), "step compiled")
+        peers["stock, compiled"] = compiled if fast else "needs mamba-ssm"
     compare(
-        f"One step (images: {schedule.batch}, mean maps: {schedule.means})",
-        ours=stepper(False),
-        error=lambda loss: abs(float(loss / baseline()) - 1),
+        f"One step: {schedule.batch} images and {schedule.means} mean maps, {precision}",
+        # The third call records the graph.
+        ours=Peer(partial(ours, batch), warm_up=lambda: [ours(first) for _ in range(3)][-1]),
+        error=lambda loss: abs(float(loss / stock(first)) - 1),
         tolerance=2e-2,
         peers=peers,
     )

@@ -5,8 +5,6 @@ python -m bench.triton_figures [--store bench/results/compiled/triton.json]
 
 import argparse
 import re
-import subprocess
-import tempfile
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -14,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.scan_instructions import loops, resources
 from ckpd_fast.files import write_json
 from ckpd_fast.kernels import adapter, covariance
 
@@ -29,6 +28,8 @@ def launches():
         yield f"YᵀX, {name}", covariance.accumulate, (cross, sumsq, x, wide, None)
         yield f"W' + BA, {name}", adapter._merge, (*layer[:3], dtype)
         yield f"few tokens, {name}", adapter.linear, (x[:16], *layer)
+    narrow = layer[0], torch.zeros(3072, 64), torch.zeros(64, 768), layer[3]
+    yield "more tokens, rank 64", adapter.linear, (x[:512], *narrow)
     yield "XᵀX, scaled bfloat16", covariance.accumulate, (square, None, x, x, torch.ones(60))
     yield (
         "few tokens, rank 256",
@@ -57,17 +58,14 @@ def compile_for(architecture):
 
 
 def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    counts = {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", usage)}
+    multiplying = [body for body in loops(kernel.asm["cubin"]).values() if re.search(r"\bHG?MMA\.", "\n".join(body))]
     products = re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
     return {
         "kernel": kernel.name,
-        "registers": counts["REG"],
-        "spill_bytes": counts["STACK"] + counts["LOCAL"],
+        **resources(kernel.asm["cubin"]),
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": f"{len(products)} {products[0].partition('.')[0]}" if products else "",
+        "async_copies": sum("LDGSTS" in line for body in multiplying for line in body),
     }
 
 

@@ -33,6 +33,7 @@ for command in (
     own_data.evaluate,
     own_data.export,
     diagnostics.profile,
+    diagnostics.bench,
     diagnostics.doctor,
 ):
     app.command()(command)

@@ -1,5 +1,6 @@
-"""`ckpd doctor` and `profile`."""
+"""`ckpd doctor`, `profile` and `bench`."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,8 @@ def doctor(device: options.Device = None) -> None:
     place = runtime.pick_device(device or "auto")
     facts = describe(place)
     rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
-    rows += [[f"{kind} library", str(libraries.locate(kind) or "not built")] for kind in ("cpu", "cuda")]
+    rows.append(["cpu library", str(libraries.locate() or "not built")])
+    rows.append(["float32 matmul error", f"{selfcheck.matmul_error(place):.0e}"])
     console.show(Table("Installation", ["Part", "Found"], rows), figures=False)
 
     with warnings.catch_warnings(action="ignore"):  # the tables give the same reasons
@@ -30,9 +32,16 @@ def doctor(device: options.Device = None) -> None:
     rows = [[op, choice.backend, choice.reason] for op, choice in choices.items()]
     console.show(Table(f"Backends on {place}", ["Op", "Backend", "Why"], rows), figures=False)
     rows = [
-        [op, c.backend, "ok" if c.passed else "FAILED" if c.available else "unavailable", c.detail] for op, c in checks
+        [
+            op,
+            c.backend,
+            str(c.dtype).removeprefix("torch."),
+            "ok" if c.passed else "FAILED" if c.available else "unavailable",
+            c.detail,
+        ]
+        for op, c in checks
     ]
-    console.show(Table("Checks against float64", ["Op", "Backend", "Result", "Detail"], rows), figures=False)
+    console.show(Table("Checks against float64", ["Op", "Backend", "Dtype", "Result", "Detail"], rows), figures=False)
     if any(check.available and not check.passed for _, check in checks):
         raise typer.Exit(1)
 
@@ -85,3 +94,38 @@ def profile(
         spectra = {layer_name(name): spectrum for name, spectrum in plan.spectra.items()}
         scores = {layer_name(name): score for name, score in plan.scores.items()}
         plots.save(plots.spectra(spectra, scores, list(map(layer_name, plan.selected))), plot)
+
+
+def bench(
+    op: Annotated[str, Argument(help="An op of ckpd_fast.ops, such as selective_scan.")],
+    shape: Annotated[
+        list[str] | None, Option(metavar="AxBx…", help="The op's sizes; a wrong one prints their names. Repeatable.")
+    ] = None,
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    backward: Annotated[bool, Option(help="Include the backward pass of an op that has one.")] = True,
+    rounds: Annotated[int, Option(min=1, help="Timings of each contender.")] = 7,
+    device: options.Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write the JSON to this new file too.")] = None,
+) -> None:
+    """Check an op on your shapes, then time it in turns with plain PyTorch."""
+    from ckpd_fast import files, runtime
+    from ckpd_fast.experiments import op_bench
+    from ckpd_fast.experiments.timing import milliseconds
+
+    if out and out.exists():
+        raise FileExistsError(f"--out: {out} exists; name a new file")
+    results = op_bench.run(op, shape or [], dtype, backward, rounds, runtime.pick_device(device or "auto"))
+    if as_json:
+        print(json.dumps(results, indent=1))
+    for case in () if as_json else results["cases"]:
+        ours = case["ours"]
+        rows = [
+            [name, milliseconds(timed), f"{timed['seconds'] / ours['seconds']:.2f}×"]
+            for name, timed in ({f"ours ({case['backend']})": ours} | case["peers"]).items()
+        ]
+        sizes = ", ".join(f"{name} {size}" for name, size in case["shape"].items())
+        print(f"{op}, {results['dtype']}, {case['passes']}: {sizes}. Error against float64 {case['error']:.1e}")
+        console.show(Table("", ["Who", "Median ms (least to most)", "Time over ours"], rows))
+    if out:
+        files.write_json(out, results)

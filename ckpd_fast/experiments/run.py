@@ -100,7 +100,7 @@ def _run(
             else initial_state(config)
         )
         check_recipe(state)
-        guard(state.device)
+        guard(state.device, state.classifier.head.ops)
         choices.clear()
         held_out = HeldOut(benchmark, state, Reporter(callback, 0, state.device))
         if results is None:
