@@ -11,12 +11,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from bench.targets import TARGETS
+from ckpd_fast.experiments.timing import milliseconds
 from ckpd_fast.report import plots, tables
 from ckpd_fast.report.formats import Table, markdown
 from ckpd_fast.report.groups import group_runs
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench/results"
+CPUS = ("AVX512", "AVX2")
 SUITES = ("decomposition", "covariance", "adapter", "scan", "mamba", "session")
 
 
@@ -38,44 +40,58 @@ def number(value):
 
 
 def measured(key, suite):
-    """Each case's value for a target. Where several peers name it, the fastest counts."""
+    """Each case's value for a target, with the least and the most that any pair of rounds gives.
+
+    Where several peers name the target, the fastest counts.
+    """
     for case in suite["cases"]:
-        if times := [peer["seconds"] for peer in case["peers"].values() if peer["target"] == key]:
-            ratio = min(times) / case["ours"]["seconds"]
-            yield 1 / ratio if TARGETS[key].kind == "time" else ratio
-    yield from (figure["value"] for figure in suite["figures"] if figure["target"] == key)
+        pairs = [(case["ours"], [peer for peer in case["peers"].values() if peer["target"] == key])]
+        pairs += [(ours, list(case["peers"].values())) for ours in case["also"].values() if ours["target"] == key]
+        for ours, peers in (pair for pair in pairs if pair[1]):
+            peer = min(peers, key=lambda peer: peer["seconds"])
+            top, bottom = (ours, peer) if TARGETS[key].kind == "time" else (peer, ours)
+            yield tuple(top[f"{a}seconds"] / bottom[f"{b}seconds"] for a, b in (("", ""), ("min_", "max_"), ("max_", "min_")))
+    yield from ((figure["value"],) * 3 for figure in suite["figures"] if figure["target"] == key)
 
 
-def results_for(key, device):
-    return [value for suite in suites() if suite["device"] == device for value in measured(key, suite)]
+def results_for(key, kind):
+    """`kind` is "cuda", or the instructions of a CPU."""
+    return [
+        value
+        for suite in suites()
+        if kind == ("cuda" if suite["device"] == "cuda" else suite["environment"]["hardware"]["instructions"])
+        for value in measured(key, suite)
+    ]
 
 
-def span(values, unit):
-    return " to ".join(dict.fromkeys(number(value) for value in (min(values), max(values)))) + unit
+def span(values):
+    return " to ".join(dict.fromkeys(number(value) for value in (min(values), max(values))))
+
+
+def result(key, kind, bound=None):
+    target, found = TARGETS[key], results_for(key, kind)
+    if not found:
+        return "not measured"
+    values, least, most = zip(*found, strict=True)
+    spread = "" if target.kind == "figure" else f" ({span(least + most)})"
+    misses = sum(value < bound if target.kind == "speedup" else value > bound for value in values) if bound else 0
+    verdict = "" if not misses else ", missed" if misses == len(values) else f", missed in {misses} of {len(values)}"
+    return span(values) + target.unit + spread + verdict
 
 
 def targets():
     rows = []
     for key, target in TARGETS.items():
         row = [target.work, target.against.replace("`", "")]
-        for device, bound in (("cpu", target.cpu), ("cuda", target.gpu)):
-            if bound is None:
-                row += ["", ""]
-                continue
-            values, faster = results_for(key, device), target.kind == "speedup"
-            misses = sum(value < bound if faster else value > bound for value in values)
-            verdict = (
-                "" if not misses else ", missed" if misses == len(values) else f", missed in {misses} of {len(values)}"
-            )
-            result = span(values, target.unit) + verdict if values else "not measured"
-            row += [f"{'≥' if faster else '≤'} {bound:g}{target.unit}", result]
+        for kinds, bound in ((CPUS, target.cpu), (("cuda",), target.gpu)):
+            row.append(f"{'≥' if target.kind == 'speedup' else '≤'} {bound:g}{target.unit}" if bound else "")
+            row += [result(key, kind, bound) if bound or results_for(key, kind) else "" for kind in kinds]
         rows.append(row)
-    return table(["Work", "Against", "CPU target", "CPU", "GPU target", "GPU"], rows)
+    return table(["Work", "Against", "CPU target", "AVX-512", "AVX2", "GPU target", "GPU"], rows)
 
 
 def timing(record):
-    memory = "" if record["peak_bytes"] is None else number(record["peak_bytes"] / 1e6)
-    return [number(record["seconds"] * 1e3), number(record["cold_seconds"] * 1e3), memory]
+    return [milliseconds(record), "" if record["peak_bytes"] is None else number(record["peak_bytes"] / 1e6)]
 
 
 def cases():
@@ -88,13 +104,26 @@ def cases():
         for case in suite["cases"]:
             ceiling = case["ceiling"] and f"{case['ceiling']['share']:.0%} of {case['ceiling']['kind']}"
             rows.append([case["case"], "ours", *timing(case["ours"]), "", ceiling or ""])
-            for name, peer in case["peers"].items():
+            for name, peer in (case["also"] | case["peers"]).items():
                 rows.append(["", name, *timing(peer), number(peer["seconds"] / case["ours"]["seconds"]) + "×", ""])
         if rows:
-            parts.append(table(["Case", "Who", "ms", "Cold ms", "Peak MB", "Time over ours", "Ceiling"], rows))
+            parts.append(table(["Case", "Who", "Median ms (least to most)", "Peak MB", "Time over ours", "Ceiling"], rows))
         if figures := [[f["name"], f"{number(f['value'])} {f['unit']}".strip()] for f in suite["figures"]]:
             parts.append(table(["Figure", "Value"], figures))
     return "\n".join(parts)
+
+
+def cuda_scan():
+    """The most over the three dtypes."""
+    kernels = [kernel for kernel in read("compiled/*.json")["scan"]["kernels"] if "instructions_per_update" in kernel]
+
+    def cell(name, figure):
+        mine = [kernel for kernel in kernels if kernel["kernel"] == name]
+        return " / ".join(str(max(k[figure] for k in mine if k["architecture"] == a)) for a in ("sm_80", "sm_90"))
+
+    figures = "registers", "spill_bytes", "instructions_per_update"
+    rows = [[name, *(cell(name, f) for f in figures)] for name in sorted({kernel["kernel"] for kernel in kernels})]
+    return table(["Kernel", "Registers", "Spill bytes", "Instructions per update"], rows)
 
 
 def compiled(name, keys):
@@ -158,20 +187,16 @@ def own_runs(folder):
 
 
 def headline():
-    rows = [
-        [TARGETS[key].work, TARGETS[key].against.replace("`", ""), span(values, "×")]
-        for key in HEADLINE
-        if (values := results_for(key, "cpu"))
-    ]
-    return table(["Work", "Against", "Faster by"], rows)
+    rows = [[TARGETS[key].work, TARGETS[key].against.replace("`", ""), *(result(key, cpu) for cpu in CPUS)] for key in HEADLINE]
+    return table(["Work", "Against", "Faster by, AVX-512", "AVX2"], rows)
 
 
-HEADLINE = ("replay+decomposition", "replay+decomposition bf16", "covariance", "scan short", "scan long", "step")
+HEADLINE = ("replay+decomposition", "equal work", "covariance", "scan short", "scan long", "step")
 BLOCKS = {
     "headline": headline,
     "targets": targets,
     "cases": cases,
-    "cuda scan": lambda: compiled("scan", ("pass", "tile_states", "dtype")),
+    "cuda scan": cuda_scan,
     "triton": lambda: compiled("triton", ("case", "kernel")),
     "test": lambda: markdown(tables.summary(runs("test"))),
     "validation": lambda: markdown(tables.summary(runs("validation"))),
@@ -200,21 +225,21 @@ def pages():
 
 def speed_plot():
     bars = [
-        (f"{target.work}\nagainst {target.against.replace('`', '')}", min(values), bound, device)
+        (f"{target.work}\nagainst {target.against.replace('`', '')}", min(values)[0], bound, device)
         for key, target in TARGETS.items()
-        for device, bound in (("cpu", target.cpu), ("cuda", target.gpu))
+        for device, bound in (*((cpu, target.cpu) for cpu in CPUS), ("cuda", target.gpu))
         if target.kind == "speedup" and bound and (values := results_for(key, device))
     ]
     labels, speedups, bounds, devices = zip(*bars, strict=True)
-    figure = Figure((9, 1 + 0.48 * len(bars)), layout="constrained")
+    figure = Figure((9, 1 + 0.4 * len(bars)), layout="constrained")
     axes, rows = figure.subplots(), range(len(bars))
     drawn = axes.barh(
-        rows, speedups, color=["C0" if device == "cpu" else "C2" for device in devices], alpha=0.8, log=True
+        rows, speedups, color=["C2" if device == "cuda" else f"C{CPUS.index(device)}" for device in devices], alpha=0.8, log=True
     )
     axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], padding=4)
     axes.scatter(bounds, rows, marker="|", s=400, color="black", label="target", zorder=3)
     axes.set_yticks(
-        rows, [f"{'CPU' if d == 'cpu' else 'GPU'}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
+        rows, [f"{'GPU' if d == 'cuda' else d}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
     )
     axes.set(
         xlabel="times as fast as the peer, in the worst case with a target", xlim=(0.7, 2 * max(*speedups, *bounds))

@@ -9,6 +9,7 @@ import ckpd_fast as ckpd
 from ckpd_fast.models.heads.prototype import PrototypeHead
 from ckpd_fast.ops.svd import gram
 from ckpd_fast.training.step import Stepper
+from tests.simulated.stream import counting
 from tests.tiny import pairs
 
 pytestmark = pytest.mark.gpu
@@ -94,3 +95,22 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(recipes, monkeypatch):
     with pytest.warns(UserWarning, match="runs eagerly.*not while capturing"):
         fallen = trained(recipes, "prototype")
     torch.testing.assert_close(fallen, trained(recipes, "prototype", **{"runtime.cuda_graph": False}))
+
+
+def test_a_graph_takes_most_of_a_steps_launches_from_the_host(recipes, monkeypatch, pytestconfig, record_property):
+    if not pytestconfig.pluginmanager.has_plugin("tests.simulated.plugin"):
+        pytest.skip("only the simulated device counts launches")
+    step, counts = Stepper.__call__, []
+
+    def counted(*arguments):
+        with counting() as found:
+            loss = step(*arguments)
+        counts.append(found.launches)
+        return loss
+
+    monkeypatch.setattr(Stepper, "__call__", counted)
+    trained(recipes, "etf")
+    eager, replayed = counts[-4], counts[-1]
+    record_property("launches", (eager.total(), replayed.total()))
+    assert eager["fused_kernel"] and not eager["graph"] and replayed["graph"] == 1 and not replayed["fused_kernel"]
+    assert replayed.total() < eager.total() / 3

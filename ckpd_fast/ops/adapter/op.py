@@ -70,7 +70,7 @@ def adapter_linear(
 
 
 def _on_cpu(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
-    """With few tokens, autograd's own backward pass is the cheapest, and entering the op would add a third to the time."""
+    """With few tokens, autograd's own backward pass is the cheapest, and entering the op would be a third slower."""
     if merged.many_tokens(x.numel() // x.shape[-1], *frozen.shape):
         return _adapter(x, frozen, b, a, bias, "auto")
     with torch.autocast("cpu", enabled=False):

@@ -1,0 +1,41 @@
+import json
+import sys
+import zipfile
+
+import pytest
+
+from bench import offline
+
+
+def test_stages_use_carried_wheels_skip_what_is_missing_and_keep_to_their_deadlines(tmp_path, monkeypatch):
+    (tmp_path / "wheels").mkdir()
+    for package in ("carried", "pytest"):  # one that is installed must not be shadowed
+        with zipfile.ZipFile(tmp_path / f"wheels/{package}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{package}/__init__.py", "")
+    (tmp_path / "test_a.py").write_text("import carried\ndef test_a(): pass\ndef test_b(): import absent_too")
+    (tmp_path / "test_b.py").write_text("import absent")
+    (tmp_path / "test_c.py").write_text("import ckpd_fast.absent")
+    tests = ["-m", "pytest", "-p", "bench.offline", "-rs"]
+    stages = [
+        ("good", 200, [*tests, "test_a.py", "test_b.py"]),
+        ("ours is missing", 200, [*tests, "test_c.py"]),
+        ("slow", 0, ["-c", "import time; time.sleep(600)"]),
+        ("after", 200, ["-c", "pass"]),
+    ]
+    monkeypatch.setenv("PYTHONPATH", str(offline.ROOT))
+    monkeypatch.setattr(offline, "ROOT", tmp_path)
+    monkeypatch.setattr(offline, "stages", lambda *_: stages)
+    monkeypatch.setattr(sys, "argv", ["offline", "--results", str(tmp_path / "out")])
+    with pytest.raises(SystemExit) as stopped:
+        offline.main()
+    outcomes = json.loads((tmp_path / "out/offline/stages.json").read_bytes())
+    assert stopped.value.code and list(outcomes.values()) == ["passed", "FAILED", "out of time", "passed"]
+    log = (tmp_path / "out/offline/log.txt").read_text()
+    assert "1 passed, 2 skipped" in log and "needs absent\n" in log and "needs absent_too\n" in log
+
+
+def test_the_real_stages_end_inside_ten_minutes_and_name_files_that_exist(tmp_path):
+    _, deadlines, commands = zip(*offline.stages(True, tmp_path), strict=True)
+    assert list(deadlines) == sorted(deadlines) and deadlines[-1] < 600
+    paths = [part for command in commands for part in command if part.startswith(("tests/", "bench/"))]
+    assert paths and all((offline.ROOT / path).exists() for path in paths)
