@@ -50,7 +50,9 @@ def measured(key, suite):
         for ours, peers in (pair for pair in pairs if pair[1]):
             peer = min(peers, key=lambda peer: peer["seconds"])
             top, bottom = (ours, peer) if TARGETS[key].kind == "time" else (peer, ours)
-            yield tuple(top[f"{a}seconds"] / bottom[f"{b}seconds"] for a, b in (("", ""), ("min_", "max_"), ("max_", "min_")))
+            yield tuple(
+                top[f"{a}seconds"] / bottom[f"{b}seconds"] for a, b in (("", ""), ("min_", "max_"), ("max_", "min_"))
+            )
     yield from ((figure["value"],) * 3 for figure in suite["figures"] if figure["target"] == key)
 
 
@@ -107,7 +109,9 @@ def cases():
             for name, peer in (case["also"] | case["peers"]).items():
                 rows.append(["", name, *timing(peer), number(peer["seconds"] / case["ours"]["seconds"]) + "×", ""])
         if rows:
-            parts.append(table(["Case", "Who", "Median ms (least to most)", "Peak MB", "Time over ours", "Ceiling"], rows))
+            parts.append(
+                table(["Case", "Who", "Median ms (least to most)", "Peak MB", "Time over ours", "Ceiling"], rows)
+            )
         if figures := [[f["name"], f"{number(f['value'])} {f['unit']}".strip()] for f in suite["figures"]]:
             parts.append(table(["Figure", "Value"], figures))
     return "\n".join(parts)
@@ -187,7 +191,10 @@ def own_runs(folder):
 
 
 def headline():
-    rows = [[TARGETS[key].work, TARGETS[key].against.replace("`", ""), *(result(key, cpu) for cpu in CPUS)] for key in HEADLINE]
+    rows = [
+        [TARGETS[key].work, TARGETS[key].against.replace("`", ""), *(result(key, cpu) for cpu in CPUS)]
+        for key in HEADLINE
+    ]
     return table(["Work", "Against", "Faster by, AVX-512", "AVX2"], rows)
 
 
@@ -234,7 +241,11 @@ def speed_plot():
     figure = Figure((9, 1 + 0.4 * len(bars)), layout="constrained")
     axes, rows = figure.subplots(), range(len(bars))
     drawn = axes.barh(
-        rows, speedups, color=["C2" if device == "cuda" else f"C{CPUS.index(device)}" for device in devices], alpha=0.8, log=True
+        rows,
+        speedups,
+        color=["C2" if device == "cuda" else f"C{CPUS.index(device)}" for device in devices],
+        alpha=0.8,
+        log=True,
     )
     axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], padding=4)
     axes.scatter(bounds, rows, marker="|", s=400, color="black", label="target", zorder=3)
