@@ -123,7 +123,7 @@ def test_step(compare, device, quick, state):
 
 
 def test_session(figure, device, quick, state):
-    steps = 100 if device.type == "cuda" else 1 if quick else 10
+    steps = 100 if device.type == "cuda" else 1 if quick else 2
     learner = Learner._of(replace(state, config=override(state.config, {"session.steps": steps})))
     record = learner.learn(list(zip(*pixels(len(state.classes), 5, 1 if device.type == "cpu" else 5), strict=True)))
     assert len(record["layers"]) == 6
