@@ -41,6 +41,6 @@ TARGETS = {
     "adapter few": Target("The same with 16 tokens", "PEFT's LoRA layer", 1, None),
     "adapter compiled": Target("Adapter layer, forward and backward", "PEFT's LoRA layer, compiled", None, 1),
     "adapter forward": Target("Adapter forward, time", "a plain `nn.Linear`", 1.05, 1.05, "time"),
-    "step": Target("Training step of `cifar100`", "three-matmul adapters and the best peer scan", 4, 4),
+    "step": Target("Training step, the paper's preset", "three-matmul adapters and the best peer scan", 4, 4),
     "step compiled": Target("Training step", "that baseline, compiled", None, 1.5),
 }
