@@ -18,7 +18,7 @@ from ckpd_fast.report.groups import group_runs
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench/results"
-CPUS = ("AVX512", "AVX2")
+CPUS = {"AVX512": "AVX-512", "AVX2": "AVX2"}
 SUITES = ("decomposition", "covariance", "adapter", "scan", "mamba", "session")
 
 
@@ -89,7 +89,7 @@ def targets():
             row.append(f"{'≥' if target.kind == 'speedup' else '≤'} {bound:g}{target.unit}" if bound else "")
             row += [result(key, kind, bound) if bound or results_for(key, kind) else "" for kind in kinds]
         rows.append(row)
-    return table(["Work", "Against", "CPU target", "AVX-512", "AVX2", "GPU target", "GPU"], rows)
+    return table(["Work", "Against", "CPU target", *CPUS.values(), "GPU target", "GPU"], rows)
 
 
 def timing(record):
@@ -191,11 +191,12 @@ def own_runs(folder):
 
 
 def headline():
+    cpus = [cpu for cpu in CPUS if any(results_for(key, cpu) for key in HEADLINE)]
     rows = [
-        [TARGETS[key].work, TARGETS[key].against.replace("`", ""), *(result(key, cpu) for cpu in CPUS)]
+        [TARGETS[key].work, TARGETS[key].against.replace("`", ""), *(result(key, cpu) for cpu in cpus)]
         for key in HEADLINE
     ]
-    return table(["Work", "Against", "Faster by, AVX-512", "AVX2"], rows)
+    return table(["Work", "Against", *(f"Faster by, {CPUS[cpu]}" for cpu in cpus)], rows)
 
 
 HEADLINE = ("replay+decomposition", "equal work", "covariance", "scan short", "scan long", "step")
@@ -243,7 +244,7 @@ def speed_plot():
     drawn = axes.barh(
         rows,
         speedups,
-        color=["C2" if device == "cuda" else f"C{CPUS.index(device)}" for device in devices],
+        color=["C2" if device == "cuda" else f"C{list(CPUS).index(device)}" for device in devices],
         alpha=0.8,
         log=True,
     )
