@@ -112,5 +112,5 @@ def test_a_graph_takes_most_of_a_steps_launches_from_the_host(recipes, monkeypat
     trained(recipes, "etf")
     eager, replayed = counts[-4], counts[-1]
     record_property("launches", (eager.total(), replayed.total()))
-    assert eager["fused_kernel"] and not eager["graph"] and replayed["graph"] == 1 and not replayed["fused_kernel"]
+    assert eager["merge_kernel"] and not eager["graph"] and replayed["graph"] == 1 and not replayed["merge_kernel"]
     assert replayed.total() < eager.total() / 3
