@@ -241,14 +241,15 @@ def speed_plot():
     labels, speedups, bounds, devices = zip(*bars, strict=True)
     figure = Figure((9, 1 + 0.4 * len(bars)), layout="constrained")
     axes, rows = figure.subplots(), range(len(bars))
-    drawn = axes.barh(
+    axes.barh(
         rows,
         speedups,
         color=["C2" if device == "cuda" else f"C{list(CPUS).index(device)}" for device in devices],
         alpha=0.8,
         log=True,
     )
-    axes.bar_label(drawn, [f"{number(value)}×" for value in speedups], padding=4)
+    for row, speedup, bound in zip(rows, speedups, bounds, strict=True):
+        axes.text(1.03 * max(speedup, bound), row, f"{number(speedup)}×", va="center")
     axes.scatter(bounds, rows, marker="|", s=400, color="black", label="target", zorder=3)
     axes.set_yticks(
         rows, [f"{'GPU' if d == 'cuda' else d}: {label}" for d, label in zip(devices, labels, strict=True)], size=8
