@@ -105,13 +105,17 @@ class Stepper:
         recordable = self._head.recordable and not any(schedule.losses.values()) and runtime.world_size() == 1
         graphs = limits.cuda_graph and not limits.compile and recordable and self._device.type == "cuda"
         self._graphed = Graphed(self._gradients, self._device) if graphs else None
+        # Losses that compare rows are cut only as far as the settings ask.
+        self._most_images = limits.micro_batch
+        if not (self._head.couples_rows or any(schedule.losses.values())):
+            self._most_images = classifier.backbone.chunk_size(limits.micro_batch, gradients=True)
 
     def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
         """Take the step. Returns this rank's part of the batch's loss."""
         if self._focus and batch.step >= self._focus.first_step:
             batch = self._focused(batch, self._focus)
         ranks = runtime.world_size()
-        turns = math.ceil(batch.images / (ranks * (self._limits.micro_batch // 2 * 2)))
+        turns = math.ceil(batch.images / (ranks * (self._most_images // 2 * 2)))
         pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]
         # With more ranks than pairs of rows, an idle rank still has to join the backward pass: it runs with weight 0.
         weighted = [(piece, 1.0) if len(piece) else (batch.part(slice(0, 1), slice(0, 0)), 0.0) for piece in pieces]

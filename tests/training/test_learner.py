@@ -76,6 +76,20 @@ def test_accumulation_and_caching_change_nothing(recipes, change, views):
     torch.testing.assert_close(*(losses(recipes["etf"], settings | c) for c in (change, {})), rtol=1e-3, atol=1e-4)
 
 
+def test_a_cpu_trains_a_large_batch_in_pieces_with_the_same_losses(recipes, monkeypatch):
+    def train(tokens):
+        monkeypatch.setattr("ckpd_fast.models.backbones.backbone._TOKENS_A_THREAD", tokens)
+        settings = {"base.steps": 4, "base.batch": 48, "base.focus": 1, "runtime.device": "cpu"}
+        learner, sizes, events = ckpd.Learner(recipes["prototype"], settings), [], []
+        learner.model.backbone.blocks[-1].register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+        learner.learn(pairs("abcd", 16), callback=events.append)
+        return max(sizes), [event["loss"] for event in events if event["kind"] == "step"]
+
+    (piece, cut), (batch, whole) = train(1), train(1 << 20)
+    assert piece == 16 and batch >= 48 and len(whole) == 4
+    torch.testing.assert_close(cut, whole, rtol=1e-3, atol=1e-4)
+
+
 def test_classes_of_any_size_from_a_single_base_class(recipes):
     learner = ckpd.Learner(recipes["prototype"], {"runtime.precision": "bf16"})
     learner.learn(pairs("a", 1))

@@ -13,6 +13,8 @@ from ckpd_fast.data.decoding import Preprocess
 from ckpd_fast.runtime import world_size
 
 _TOKENS_A_THREAD = 512
+# Each piece of a batch pays for a sum into every gradient, so pieces are not cut smaller than this.
+_FEWEST_TRAINED = 16
 
 
 @dataclass(frozen=True)
@@ -149,15 +151,15 @@ class Backbone(nn.Module, ABC):
             summary = tokens[:, 0] if extra else tokens.mean(1)
         return torch.cat([summary[:, None].to(tokens.dtype), tokens[:, extra:]], dim=1)
 
-    def chunk_size(self, micro_batch: int) -> int:
-        """Images to run at once without gradients. On a CPU, few enough that their activations stay in its caches."""
+    def chunk_size(self, micro_batch: int, gradients: bool = False) -> int:
+        """Images to run at once. A CPU takes few: their activations stay in its caches, or wait for a backward pass."""
         if self.device.type != "cpu":
             return micro_batch
         # Processors with AVX-512 have the larger caches. All ranks must cut alike, whatever they run on.
-        wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and not gradients
         shares = 2 if world_size() > 1 else max(2, torch.get_num_threads()) * (1 + wide)
         tokens = (self.image_size // 16 if self.hierarchical else self.grid) ** 2 or 1
-        return min(micro_batch, max(1, _TOKENS_A_THREAD * shares // tokens))
+        return min(micro_batch, max(_FEWEST_TRAINED if gradients else 1, _TOKENS_A_THREAD * shares // tokens))
 
     def unfreeze(self, blocks: int) -> None:
         """Let the last `blocks` blocks train. Asking for all of them, or more, frees the stem too."""
