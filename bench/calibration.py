@@ -13,9 +13,9 @@ import torch
 
 from ckpd_fast import runtime
 from ckpd_fast.data.folders import class_folders
+from ckpd_fast.inference.confidence import fit_calibration
+from ckpd_fast.inference.scoring import chunk_size, score_chunks
 from ckpd_fast.storage import model_folder
-from ckpd_fast.training.calibration import fit_calibration
-from ckpd_fast.training.scoring import chunk_size, score_chunks
 
 BINS = 15
 

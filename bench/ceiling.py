@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from ckpd_fast.experiments.meter import synchronize
+from ckpd_fast.measure.meter import synchronize
 
 
 @cache

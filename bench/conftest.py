@@ -8,7 +8,7 @@ import torch
 from bench.harness import race
 from bench.store import Store
 from bench.targets import TARGETS
-from ckpd_fast.experiments.timing import milliseconds
+from ckpd_fast.measure.timing import milliseconds
 from ckpd_fast.ops import gemm
 
 _LINES = pytest.StashKey[list[str]]()

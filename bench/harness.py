@@ -28,7 +28,7 @@ called any number of times. `ours` may be a `Peer` too, for `warm_up`. `also` na
 the same peers, each with its own target. Where several peers name one target, the fastest counts.
 Name a target only where the workload is the target's own.
 
-`ckpd_fast/experiments/timing.py` has the method. A peer that raises is recorded as absent, with a warning.
+`ckpd_fast/measure/timing.py` has the method. A peer that raises is recorded as absent, with a warning.
 
     pytest bench [--quick] [--device cpu|cuda] [--store DIR]
 """
@@ -42,7 +42,7 @@ import torch
 
 from bench import ceiling
 from bench.targets import TARGETS
-from ckpd_fast.experiments.timing import Contender
+from ckpd_fast.measure.timing import Contender
 from ckpd_fast.ops.backends import recording
 
 

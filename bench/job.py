@@ -17,8 +17,8 @@ from pathlib import Path
 
 from bench.store import commit
 from ckpd_fast.cli.options import settings
-from ckpd_fast.experiments.environment import describe
 from ckpd_fast.files import write_json
+from ckpd_fast.measure.environment import describe
 from ckpd_fast.runtime import pick_device
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from bench.targets import TARGETS
-from ckpd_fast.experiments.timing import milliseconds
+from ckpd_fast.measure.timing import milliseconds
 from ckpd_fast.report import plots, tables
 from ckpd_fast.report.formats import Table, markdown
 from ckpd_fast.report.groups import group_runs

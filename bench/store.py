@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ckpd_fast.experiments.environment import describe, processor
 from ckpd_fast.files import write_json
+from ckpd_fast.measure.environment import describe, processor
 
 RESULTS = Path(__file__).parent / "results"
 

@@ -5,7 +5,7 @@ import torch
 
 from bench.harness import Peer
 from ckpd_fast import ops
-from ckpd_fast.experiments.op_workloads import WORKLOADS
+from ckpd_fast.measure.op_workloads import WORKLOADS
 from ckpd_fast.ops.probe import relative_error
 from ckpd_fast.runtime import has_fast_bf16
 

@@ -18,8 +18,8 @@ from bench.harness import Peer
 from bench.peers import Corda
 from bench.workloads import photographs, textures, vit_b
 from ckpd_fast.adapt import Site
-from ckpd_fast.experiments.meter import measure
-from ckpd_fast.experiments.profiling import of_shapes
+from ckpd_fast.measure.meter import measure
+from ckpd_fast.measure.profiling import of_shapes
 from ckpd_fast.runtime import autocast, has_fast_bf16
 
 RANK, TOP_K = 128, 6

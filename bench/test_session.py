@@ -15,13 +15,13 @@ from bench.peers import compiled_scan, loop_scan
 from ckpd_fast import ops
 from ckpd_fast.adapt._adapter import Adapter
 from ckpd_fast.config.loading import override
-from ckpd_fast.experiments.meter import measure
+from ckpd_fast.data.pixels import Images
+from ckpd_fast.events import Reporter
 from ckpd_fast.learner import Learner
+from ckpd_fast.measure.meter import measure
 from ckpd_fast.ops.adapter import reference
 from ckpd_fast.runtime import has_fast_bf16
 from ckpd_fast.training.batches import Batches
-from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import Images
 from ckpd_fast.training.session import Session
 from ckpd_fast.training.step import Stepper
 

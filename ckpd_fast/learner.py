@@ -16,16 +16,17 @@ from ckpd_fast.config.loading import load_config, override
 from ckpd_fast.config.schema import FIXED_BY_BASE
 from ckpd_fast.config.trees import differences, flatten
 from ckpd_fast.data.folders import labelled, unlabelled
+from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.files import PathLike
+from ckpd_fast.inference import scoring
+from ckpd_fast.inference.answers import answers
+from ckpd_fast.inference.scoring import Evaluation
 from ckpd_fast.state import State, initial_state
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.export import export
 from ckpd_fast.storage.manifest import describe
-from ckpd_fast.training import edits, scoring, session
+from ckpd_fast.training import edits, session
 from ckpd_fast.training.admission import check_names
-from ckpd_fast.training.answers import answers
-from ckpd_fast.training.events import Callback, Reporter
-from ckpd_fast.training.scoring import Evaluation
 
 
 class Learner:

@@ -9,10 +9,10 @@ from ckpd_fast import runtime
 from ckpd_fast.config.schema import FIXED_BY_BASE
 from ckpd_fast.config.trees import differences
 from ckpd_fast.data.folders import class_folders
+from ckpd_fast.events import Callback
 from ckpd_fast.learner import Learner
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.resume import continues
-from ckpd_fast.training.events import Callback
 
 
 def train(

@@ -14,5 +14,5 @@ def test_no_package_imports_anothers_private_module_or_name():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ckpd_fast"):
                 for parts in ((*node.module.split("."), alias.name) for alias in node.names):
                     owners = [parts[:depth] for depth, part in enumerate(parts) if part.startswith("_")]
-                    trespasses += [(path.name, ".".join(parts)) for owner in owners if owner != package]
+                    trespasses += [(path.name, ".".join(parts)) for owner in owners if owner != package[: len(owner)]]
     assert trespasses == []

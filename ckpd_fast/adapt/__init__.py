@@ -1,15 +1,15 @@
 """The method on any `nn.Module`: calibrate, decompose, inject, merge. Other packages import from here alone."""
 
-from ckpd_fast.adapt._calibrate import calibrate
-from ckpd_fast.adapt._decompose import decompose
 from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject, merge, train_adapters
 from ckpd_fast.adapt._layers import find_layers, match
-from ckpd_fast.adapt._methods import METHODS, Method, register_method
 from ckpd_fast.adapt._peft_folder import load_adapter, save_adapter
 from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._scores import SCORES, register_score
-from ckpd_fast.adapt._site import Site
 from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.calibration.calibrate import calibrate
+from ckpd_fast.adapt.decomposition.decompose import decompose
+from ckpd_fast.adapt.decomposition.methods import METHODS, Method, register_method
+from ckpd_fast.adapt.decomposition.scores import SCORES, register_score
+from ckpd_fast.adapt.decomposition.site import Site
 
 __all__ = [
     "METHODS",

@@ -17,7 +17,7 @@ from ckpd_fast import ops
 from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._layers import Layer, is_conv1d
 from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._site import factor_dtype
+from ckpd_fast.adapt.decomposition.site import factor_dtype
 from ckpd_fast.ops.adapter import many_tokens
 from ckpd_fast.ops.gemm import multiplies_natively
 from ckpd_fast.ops.tracing import needs_plain_pytorch

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt._sums import Key
+from ckpd_fast.adapt.calibration.sums import Key
 from ckpd_fast.runtime import failing_together, gather
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from rich.console import Console
 from ckpd_fast.report.formats import Table
 
 if TYPE_CHECKING:
-    from ckpd_fast.training.events import Callback
+    from ckpd_fast.events import Callback
 
 
 def show(table: Table, *, figures: bool = True) -> None:

@@ -15,7 +15,7 @@ from ckpd_fast.report.formats import Table
 def doctor(device: options.Device = None) -> None:
     """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong."""
     from ckpd_fast import runtime
-    from ckpd_fast.experiments.environment import describe
+    from ckpd_fast.measure.environment import describe
     from ckpd_fast.ops import selfcheck
     from ckpd_fast.ops.bridges import libraries
 
@@ -64,8 +64,8 @@ def profile(
 ) -> None:
     """Print the time, throughput and memory of each stage of the method."""
     from ckpd_fast import ops, runtime
-    from ckpd_fast.experiments import profiling
-    from ckpd_fast.experiments.environment import describe
+    from ckpd_fast.measure import profiling
+    from ckpd_fast.measure.environment import describe
     from ckpd_fast.training.adaptation import layer_name
 
     place = runtime.pick_device(device or "auto")
@@ -110,8 +110,8 @@ def bench(
 ) -> None:
     """Check an op on your shapes, then time it in turns with plain PyTorch."""
     from ckpd_fast import files, runtime
-    from ckpd_fast.experiments import op_bench
-    from ckpd_fast.experiments.timing import milliseconds
+    from ckpd_fast.measure import op_bench
+    from ckpd_fast.measure.timing import milliseconds
 
     if out and out.exists():
         raise FileExistsError(f"--out: {out} exists; name a new file")

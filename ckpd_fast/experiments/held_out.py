@@ -1,12 +1,12 @@
 """A benchmark's scoring images, decoded once and scored after every session."""
 
 from ckpd_fast.data.benchmark import Benchmark
+from ckpd_fast.data.pixels import decode_all
 from ckpd_fast.data.splits import by_class
+from ckpd_fast.events import Reporter
+from ckpd_fast.inference import scoring
 from ckpd_fast.state import State
-from ckpd_fast.training import scoring
 from ckpd_fast.training.adaptation import first_stage
-from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import decode_all
 
 
 class HeldOut:

@@ -13,9 +13,12 @@ from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import differences
 from ckpd_fast.data.benchmark import Benchmark, load_benchmark
 from ckpd_fast.data.decoding import check_readable
+from ckpd_fast.data.pixels import digest_of
+from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.experiments.cost import inference_cost
-from ckpd_fast.experiments.environment import describe
 from ckpd_fast.experiments.held_out import HeldOut
+from ckpd_fast.inference.scoring import Evaluation
+from ckpd_fast.measure.environment import describe
 from ckpd_fast.ops.backends import recording
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State, initial_state
@@ -23,9 +26,6 @@ from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.resume import continues
 from ckpd_fast.training import session
 from ckpd_fast.training.admission import check_names, check_recipe
-from ckpd_fast.training.events import Callback, Reporter
-from ckpd_fast.training.pixels import digest_of
-from ckpd_fast.training.scoring import Evaluation
 
 RESULTS = "results.json"
 _REPLACEMENT = ".replacement"

@@ -9,9 +9,9 @@ from typing import Any
 
 from ckpd_fast.config.loading import override
 from ckpd_fast.config.schema import FIXED_BY_BASE, AdaptSettings, Config, SessionSchedule
+from ckpd_fast.events import Callback
 from ckpd_fast.experiments.run import run
 from ckpd_fast.training.admission import check_names
-from ckpd_fast.training.events import Callback
 
 
 def sweep(

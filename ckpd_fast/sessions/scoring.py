@@ -1,3 +1,3 @@
-from ckpd_fast.training.scoring import Evaluation, Prediction
+from ckpd_fast.inference.scoring import Evaluation, Prediction
 
 __all__ = ["Evaluation", "Prediction"]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ckpd_fast import adapt, runtime
 from ckpd_fast.adapt import METHODS, find_layers, match
 from ckpd_fast.config.schema import AdaptSettings, Config
+from ckpd_fast.events import Reporter
 from ckpd_fast.models import Backbone
-from ckpd_fast.training.events import Reporter
 from ckpd_fast.training.feed import Feed
 
 # The library's own model is the backbone's child `net`. Users name layers as that library does.

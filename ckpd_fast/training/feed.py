@@ -6,13 +6,13 @@ from torch import Tensor
 from ckpd_fast import runtime
 from ckpd_fast.config.schema import AugmentSettings, RuntimeSettings
 from ckpd_fast.data.augment import DRAWS, augment
+from ckpd_fast.data.pixels import as_input
+from ckpd_fast.events import Reporter
+from ckpd_fast.inference.scoring import inference
 from ckpd_fast.models import Backbone
 from ckpd_fast.runtime import upload
 from ckpd_fast.seeds import generator
 from ckpd_fast.training.batches import Batch, partners
-from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import as_input
-from ckpd_fast.training.scoring import inference
 
 
 class Feed:

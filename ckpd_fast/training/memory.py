@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ckpd_fast import runtime
+from ckpd_fast.data.pixels import Images
+from ckpd_fast.events import Reporter
 from ckpd_fast.models.classifier import Classifier, Memory
 from ckpd_fast.models.heads import ClassStatistics
 from ckpd_fast.runtime import upload
 from ckpd_fast.seeds import generator
-from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import Images
 
 Summarise = Callable[[Tensor], Tensor]
 """From a feed's items to their summaries."""

@@ -15,20 +15,21 @@ from torch import Tensor
 from ckpd_fast import adapt, runtime
 from ckpd_fast.config.schema import FIXED_BY_BASE, Schedule
 from ckpd_fast.data.decoding import Sample
+from ckpd_fast.data.pixels import Images, decode_all
 from ckpd_fast.data.splits import by_class
+from ckpd_fast.events import Callback, Reporter
+from ckpd_fast.inference import confidence
+from ckpd_fast.inference.scoring import inference
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.state import State, lineage
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, calibration, memory
+from ckpd_fast.training import admission, memory
 from ckpd_fast.training.adaptation import Replay, first_stage, layer_name, open_backbone
 from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.batches import Batches, Rehearsal
-from ckpd_fast.training.events import Callback, Reporter
 from ckpd_fast.training.feed import Feed
 from ckpd_fast.training.focus import Focus
-from ckpd_fast.training.pixels import Images, decode_all
-from ckpd_fast.training.scoring import inference
 from ckpd_fast.training.step import Stepper, parameter_groups
 from ckpd_fast.training.trainer import count_steps, train
 
@@ -94,7 +95,7 @@ def learn(
         else None,
     )
     if known:
-        record["confusable"] = calibration.confusable(learned, list(groups), len(known))
+        record["confusable"] = confidence.confusable(learned, list(groups), len(known))
     reporter.emit("session", **copy.deepcopy(record))
     return learned
 

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import runtime
 from ckpd_fast.config.schema import RuntimeSettings, Schedule
+from ckpd_fast.inference.scoring import inference
 from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import Targets
 from ckpd_fast.runtime import upload
@@ -25,7 +26,6 @@ from ckpd_fast.training.feed import Feed
 from ckpd_fast.training.focus import Focus, sample_rows
 from ckpd_fast.training.graphs import Graphed
 from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
-from ckpd_fast.training.scoring import inference
 
 
 class _Piece(NamedTuple):

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ckpd_fast import runtime
 from ckpd_fast.config.schema import Schedule
+from ckpd_fast.events import Reporter
 from ckpd_fast.seeds import seeded
 from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training.batches import Batches
-from ckpd_fast.training.events import Reporter
 from ckpd_fast.training.step import Stepper
 
 # Reading a loss waits for the GPU, so losses are read this many at a time.

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from ckpd_fast import ops
-from ckpd_fast.experiments import timing
-from ckpd_fast.experiments.op_workloads import WORKLOADS
+from ckpd_fast.measure import timing
+from ckpd_fast.measure.op_workloads import WORKLOADS
 from ckpd_fast.ops.backends import Backend
 from ckpd_fast.ops.covariance.op import COVARIANCE
 

@@ -94,7 +94,7 @@ def test_the_largest_image_fits_in_a_gigabyte(tmp_path, depth, colour, size):
     code = """if True:
         import torch
         from ckpd_fast.data.decoding import Preprocess, Sample
-        from ckpd_fast.experiments.meter import measure
+        from ckpd_fast.measure.meter import measure
         torch.set_num_threads(2)
         with measure(torch.device("cpu")) as reading:
             assert (Preprocess(16, "bicubic", 1.0).batch([Sample("x.png", "", "")] * 2) == 255).all()

@@ -14,6 +14,7 @@ from ckpd_fast.config.loading import load_config
 from ckpd_fast.config.schema import PrototypeSettings
 from ckpd_fast.config.trees import flatten
 from ckpd_fast.experiments.run import run
+from ckpd_fast.inference.scoring import StageCache
 from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
@@ -21,7 +22,6 @@ from ckpd_fast.training import step
 from ckpd_fast.training.anchors import Anchors
 from ckpd_fast.training.focus import sample_rows
 from ckpd_fast.training.memory import rehearsal_odds
-from ckpd_fast.training.scoring import StageCache
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 

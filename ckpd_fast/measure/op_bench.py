@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckpd_fast.experiments.environment import describe
-from ckpd_fast.experiments.op_workloads import WORKLOADS, Workload
-from ckpd_fast.experiments.timing import Contender
+from ckpd_fast.measure.environment import describe
+from ckpd_fast.measure.op_workloads import WORKLOADS, Workload
+from ckpd_fast.measure.timing import Contender
 from ckpd_fast.ops.backends import REFERENCE, Unavailable, recording
 from ckpd_fast.ops.probe import relative_error
 from ckpd_fast.ops.selfcheck import TOLERANCES, matmul_error

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ckpd_fast.data.decoding import Sample
+from ckpd_fast.inference.confidence import fit_calibration
+from ckpd_fast.inference.scoring import Prediction, chunk_size, score_chunks
 from ckpd_fast.state import State
-from ckpd_fast.training.calibration import fit_calibration
-from ckpd_fast.training.scoring import Prediction, chunk_size, score_chunks
 
 
 class Answer(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._site import Site
+from ckpd_fast.adapt.decomposition.site import Site
 
 # An Adam step of 1 / GAIN on one entry of B moves its output by the layer's usual size. That puts B's learning rate
 # near that of the other methods, on any backbone.

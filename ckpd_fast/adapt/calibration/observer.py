@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt._sums import Sums, version_of
+from ckpd_fast.adapt.calibration.sums import Sums, version_of
 from ckpd_fast.ops.gemm import linear
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__, torch.mv, Tensor.mv)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ckpd_fast import adapt, runtime
 from ckpd_fast.data.folders import unlabelled
-from ckpd_fast.experiments.meter import Reading, measure
+from ckpd_fast.measure.meter import Reading, measure
 from ckpd_fast.models import load_backbone
 from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard

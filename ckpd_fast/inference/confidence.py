@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ckpd_fast import runtime
+from ckpd_fast.data.pixels import as_input
+from ckpd_fast.inference.scoring import chunk_size, inference
 from ckpd_fast.state import State
-from ckpd_fast.training.pixels import as_input
-from ckpd_fast.training.scoring import chunk_size, inference
 
 # A known image's best score lies within so many deviations below their mean about 19 times in 20.
 _DEVIATIONS = 1.65

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckpd_fast.adapt._padding import Mask, Padding, refuse_unnamed_mask
+from ckpd_fast.adapt.calibration.padding import Mask, Padding, refuse_unnamed_mask
 
 
 @dataclass(frozen=True)

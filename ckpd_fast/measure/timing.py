@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ckpd_fast.experiments.meter import measure
+from ckpd_fast.measure.meter import measure
 from ckpd_fast.runtime import synchronize
 
 # A sample repeats a short call for this long, so that the clock and the synchronisation do not count.

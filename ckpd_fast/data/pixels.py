@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ckpd_fast.data.decoding import Preprocess, Sample
 from ckpd_fast.data.splits import by_class
+from ckpd_fast.events import Reporter
 from ckpd_fast.runtime import upload
-from ckpd_fast.training.events import Reporter
 
 _CHUNK = 256
 

@@ -13,11 +13,11 @@ from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, li
 from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
-from ckpd_fast.adapt._methods import decomposing, split
 from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._scores import SCORES, Score, spread_ranks
-from ckpd_fast.adapt._site import Site, factor_dtype
 from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.decomposition.methods import decomposing, split
+from ckpd_fast.adapt.decomposition.scores import SCORES, Score, spread_ranks
+from ckpd_fast.adapt.decomposition.site import Site, factor_dtype
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD, map_batches
 from ckpd_fast.runtime import download, failing_together
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ckpd_fast import runtime
+from ckpd_fast.data.pixels import as_input
+from ckpd_fast.events import Reporter
 from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State
-from ckpd_fast.training.events import Reporter
-from ckpd_fast.training.pixels import as_input
 
 
 class Prediction(NamedTuple):

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from ckpd_fast import runtime
 from ckpd_fast.adapt import _distributed
 from ckpd_fast.adapt._arguments import check_choice
-from ckpd_fast.adapt._choice import choose
 from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, refuse_named
-from ckpd_fast.adapt._methods import decomposing
-from ckpd_fast.adapt._model_call import Batch, Caller
-from ckpd_fast.adapt._observer import Observer
-from ckpd_fast.adapt._padding import Mask
 from ckpd_fast.adapt._statistics import UNREACHED, Statistics
-from ckpd_fast.adapt._sums import Key, Sums
-from ckpd_fast.adapt._undisturbed import undisturbed
+from ckpd_fast.adapt.calibration.choice import choose
+from ckpd_fast.adapt.calibration.model_call import Batch, Caller
+from ckpd_fast.adapt.calibration.observer import Observer
+from ckpd_fast.adapt.calibration.padding import Mask
+from ckpd_fast.adapt.calibration.sums import Key, Sums
+from ckpd_fast.adapt.calibration.undisturbed import undisturbed
+from ckpd_fast.adapt.decomposition.methods import decomposing
 
 
 def calibrate(

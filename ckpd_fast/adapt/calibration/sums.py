@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._model_call import Batch
+from ckpd_fast.adapt.calibration.model_call import Batch
 from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
 
 Key = tuple[str, tuple[str, ...]]

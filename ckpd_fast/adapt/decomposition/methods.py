@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._contrast import contrast
-from ckpd_fast.adapt._site import Site, factor_dtype, ridge
+from ckpd_fast.adapt.decomposition.contrast import contrast
+from ckpd_fast.adapt.decomposition.site import Site, factor_dtype, ridge
 from ckpd_fast.registry import Registry
 
 Factors = Callable[[Site, int], tuple[Tensor, Tensor]]

@@ -1,0 +1,1 @@
+"""Scores, answers and their confidence. Nothing here trains."""

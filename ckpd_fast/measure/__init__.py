@@ -1,0 +1,1 @@
+"""Timing, workloads and profiling."""
