@@ -1,11 +1,5 @@
-"""An adapter, and the class through which a module computes with it.
+"""An adapter: the split W = W' + BA of one weight. `_subclass` makes a module compute with it."""
 
-An adapted module stays the same object, so its hooks and every reference to it keep working. It gains a child
-`<weight>_adapter`, and its class becomes a subclass in which reading `<weight>` gives W' + BA. The original parameter
-is unused until the merge. A `state_dict` has W' + BA under its key, so that it is also the trained plain model.
-"""
-
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import ops
 from ckpd_fast.adapt._fingerprint import fingerprint
-from ckpd_fast.adapt._layers import Layer, is_conv1d
+from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt.decomposition.site import factor_dtype
 from ckpd_fast.ops.adapter import many_tokens
@@ -25,7 +19,6 @@ from ckpd_fast.ops.tracing import needs_plain_pytorch
 WRAP_LAST = (
     "DistributedDataParallel synchronises only the parameters that it was given, so inject first and wrap afterwards"
 )
-_SUFFIX = "_adapter"
 
 
 class Adapter(nn.Module):
@@ -64,12 +57,18 @@ class Adapter(nn.Module):
     def extra_repr(self) -> str:
         return f"rank={len(self.a)}, dropout={self.dropout}"
 
-    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """x (W' + BA)ᵀ + bias, for x (..., d_in). Dropout acts on the input of A alone."""
+    def forward(self, x: Tensor, bias: Tensor | None, int8: nn.Module | None = None) -> Tensor:
+        """x (W' + BA)ᵀ + bias, for x (..., d_in). Dropout acts on the input of A alone.
+
+        `int8` is the child through which a quantised layer applies W'.
+        """
         self._check_synchronised()
         if self.training and self.dropout:
             low_rank = F.linear(F.linear(F.dropout(x, self.dropout), self.a.to(x.dtype)), self.b.to(x.dtype))
-            return F.linear(x, self.frozen.to(x.dtype), bias) + low_rank
+            fixed = F.linear(x, self.frozen.to(x.dtype), bias) if int8 is None else int8(x, self.frozen, bias)
+            return fixed + low_rank
+        if int8 is not None:
+            return int8(x, self.frozen, bias, self.b, self.a)
         return ops.adapter_linear(x, self._frozen_for(x), self.b, self.a, bias)
 
     def _frozen_for(self, x: Tensor) -> Tensor:
@@ -151,103 +150,8 @@ class Adapter(nn.Module):
         self._checked_in = id(wrapper)
 
 
-def adapter_of(layer: Layer) -> Adapter | None:
-    adapter = layer.owner._modules.get(layer.attribute + _SUFFIX)
-    return adapter if isinstance(adapter, Adapter) else None
-
-
-def attach(layer: Layer, adapter: Adapter) -> None:
-    layer.owner.add_module(layer.attribute + _SUFFIX, adapter)
-    _reclass(layer.owner)
-
-
-def detach(layer: Layer) -> None:
-    delattr(layer.owner, layer.attribute + _SUFFIX)
-    _reclass(layer.owner)
-
-
-def _reclass(module: nn.Module) -> None:
-    base: type = getattr(type(module), "_unadapted", type(module))
-    adapted = tuple(key.removesuffix(_SUFFIX) for key, child in module._modules.items() if isinstance(child, Adapter))
-    module.__class__ = _adapted_class(base, adapted) if adapted else base
-
-
-@cache
-def _adapted_class(base: type[nn.Module], attributes: tuple[str, ...]) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        # A class made at run time cannot be pickled by name.
-        return _blank, (base, attributes), self.__getstate__()
-
-    members: dict[str, Any] = {attribute: _weight_property(attribute) for attribute in attributes}
-    members |= {"_unadapted": base, "__reduce_ex__": reduce, "_replicate_for_data_parallel": _refuse_replication}
-    members |= _weight_handling(base, attributes)
-    # A subclass with a forward of its own keeps it, and reads the property.
-    author = next(kind for kind in base.__mro__ if "forward" in vars(kind))
-    if "weight" in attributes and (author is nn.Linear or is_conv1d(author)):
-        members["forward"] = _linear_forward
-    return type(f"Adapted{base.__name__}", (base,), members)
-
-
 def _blank(base: type, attributes: tuple[str, ...]) -> nn.Module:
-    return object.__new__(_adapted_class(base, attributes))
+    """Pickles of adapted models from released versions call this by name."""
+    from ckpd_fast.adapt._subclass import blank
 
-
-def _weight_property(attribute: str) -> property:
-    def read(self: Any) -> Tensor:
-        adapter, stored = self._modules[attribute + _SUFFIX], self._parameters[attribute]
-        # Accelerate's offload reads the parameter by this name, and fills it from a state_dict: with W' + BA.
-        return stored if stored.is_meta or adapter.b.is_meta or not adapter.enabled else adapter.weight(stored.dtype)
-
-    return property(read)
-
-
-def _weight_handling(base: Any, attributes: tuple[str, ...]) -> dict[str, Any]:
-    """The methods through which a module's weights are saved, loaded and replaced, made to mean W' + BA."""
-
-    def save(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        base._save_to_state_dict(self, destination, prefix, keep_vars)
-        # With `keep_vars`, tracers ask for the parameters themselves.
-        for attribute in () if keep_vars else attributes:
-            adapter, stored = self._modules[attribute + _SUFFIX], destination[prefix + attribute]
-            if not (stored.is_meta or adapter.b.is_meta):
-                merged = adapter.layout.to_stored(adapter.merged(adapter.layout.to_matrix(stored)))
-                destination[prefix + attribute] = merged.to(stored.dtype).contiguous()
-
-    def load(self: Any, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        plain = []
-        for attribute in attributes:
-            adapter, own = self._modules[attribute + _SUFFIX], f"{prefix}{attribute}{_SUFFIX}."
-            stored, given = self._parameters[attribute], state.get(prefix + attribute)
-            if getattr(given, "shape", None) != stored.shape:
-                continue
-            if not any(key.startswith(own) for key in state):
-                plain.append((attribute, own))
-            elif getattr(state.get(f"{own}frozen"), "shape", None) == adapter.frozen.shape and not stored.is_meta:
-                # A checkpoint of this model's own training leaves its original weight, for `eject` and the like.
-                adapter.frozen.copy_(state[f"{own}frozen"])
-                if adapter.grows_from(stored, 1e-5):
-                    state[prefix + attribute] = stored
-                else:
-                    adapter.grows_from(given, torch.inf)
-        base._load_from_state_dict(self, state, prefix, *arguments)
-        for attribute, own in plain:
-            adapter = self._modules[attribute + _SUFFIX]
-            adapter.rebase(self._parameters[attribute])
-            state.update(adapter.state_dict(prefix=own, keep_vars=True))
-
-    def assign(self: Any, name: str, value: Any) -> None:
-        base.__setattr__(self, name, value)
-        if name in attributes and isinstance(value, Tensor) and not value.is_meta:
-            self._modules[name + _SUFFIX].rebase(value)
-
-    return {"_save_to_state_dict": save, "_load_from_state_dict": load, "__setattr__": assign}
-
-
-def _refuse_replication(self: Any) -> None:
-    raise RuntimeError("nn.DataParallel cannot copy adapters; merge first, or use DistributedDataParallel after inject")
-
-
-def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    if not self.weight_adapter.enabled:
-        return self._unadapted.forward(self, input)
-    return self.weight_adapter(input, self.bias)
+    return blank(base, attributes)

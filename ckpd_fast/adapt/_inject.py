@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ckpd_fast.adapt._adapter import WRAP_LAST, Adapter, adapter_of, attach, detach
+from ckpd_fast.adapt._adapter import WRAP_LAST, Adapter
 from ckpd_fast.adapt._arguments import check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, matches, place_between
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up
 from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._subclass import adapter_of, attach, detach
 
 # Wide enough for the same model cast to bfloat16. Any B and A leave the outputs unchanged, so nothing needs it tighter.
 _SAME_WEIGHT = 2e-2
