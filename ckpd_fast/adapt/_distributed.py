@@ -1,4 +1,4 @@
-"""Share replay and decomposition among the ranks of the default process group."""
+"""Share calibration and decomposition among the ranks of the default process group."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt.calibration.sums import Key
+from ckpd_fast.adapt.calibration.sums import MOMENTS, Key
 from ckpd_fast.runtime import failing_together, gather
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ def reduce_sums(totals: dict[Key, Tensor], images: int, layers: Mapping[str, Lay
     shapes = {key: shape for _, report in reports for key, shape in report.items()}
     reduced = {}
     for key, shape in shapes.items():
-        weight = layers[key[1][0]].weight
-        reduced[key] = totals[key] if key in totals else weight.new_zeros(shape, dtype=torch.float32)
+        weight, dtype = layers[key[1][0]].weight, torch.float64 if key[0] == MOMENTS else torch.float32
+        reduced[key] = totals[key] if key in totals else weight.new_zeros(shape, dtype=dtype)
     for work in [dist.all_reduce(total, async_op=True) for total in reduced.values()]:
         work.wait()
     return reduced, sum(count for count, _ in reports)

@@ -1,17 +1,19 @@
-"""What a replay pass leaves behind."""
+"""What calibration leaves behind."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ckpd_fast import files
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
+_MOMENTS = ("rows", "mean", "variance")
 UNREACHED = "the replay never multiplied by its weight"
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Statistics:
     """Input statistics of a model's linear layers, from `calibrate`. Tensors are float32 and keyed by layer name.
 
@@ -36,12 +38,18 @@ class Statistics:
     """The layers that were asked for by their full name, which `decompose` may not skip."""
     skipped: dict[str, str]
     """Why each remaining layer is no candidate."""
+    mean: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The mean of X over its rows, (d_in,), whatever `scaling` is. Empty for a file that was saved without it."""
+    variance: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """The mean of (X − mean)² over the same rows, (d_in,)."""
+    rows: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    """How many rows those were, without padding: int64, 0-dim."""
 
     def __repr__(self) -> str:
         return f"Statistics({len(self.layers)} layers, {self.images} images, {self.nbytes / 1e6:.1f} MB)"
 
     def __add__(self, other: "Statistics") -> "Statistics":
-        """As from one replay of both sets of batches."""
+        """As from one calibration of both sets of batches."""
         if not isinstance(other, Statistics):
             return NotImplemented
         self._check_alike(other)
@@ -68,6 +76,7 @@ class Statistics:
             named=list(dict.fromkeys(self.named + other.named)),
             skipped={name: why for name, why in (other.skipped | self.skipped).items() if name not in layers},
             **fields,
+            **_pooled(self, other),
         )
 
     def __radd__(self, other: int) -> "Statistics":
@@ -92,17 +101,19 @@ class Statistics:
     @property
     def nbytes(self) -> int:
         """Memory held, with shared tensors counted once."""
-        return sum({id(t): t.nbytes for field in _TENSOR_FIELDS for t in getattr(self, field).values()}.values())
+        held = (tensor for field in _TENSOR_FIELDS + _MOMENTS for tensor in getattr(self, field).values())
+        return sum({id(tensor): tensor.nbytes for tensor in held}.values())
 
     def save(self, path: files.PathLike) -> None:
         """Write one safetensors file, atomically."""
         tensors: dict[str, Tensor] = {}
         keys: dict[int, str] = {}
-        index: dict[str, dict[str, str]] = {field: {} for field in _TENSOR_FIELDS}
+        index: dict[str, dict[str, str]] = {field: {} for field in _TENSOR_FIELDS + _MOMENTS}
         for field, entries in index.items():
             for name, tensor in getattr(self, field).items():
                 entries[name] = keys.setdefault(id(tensor), f"{field}/{name}")
-                tensors[entries[name]] = tensor
+                # The moments of several layers are views of one tensor, which a file cannot hold.
+                tensors[entries[name]] = tensor.clone() if field in _MOMENTS else tensor
         header = {field: getattr(self, field) for field in ("layers", "images", "scaling", "named", "skipped")}
         files.write(path, "statistics", header | index, tensors)
 
@@ -111,8 +122,26 @@ class Statistics:
         """Read a file from `save` onto the CPU. `decompose` moves each tensor to its layer's device."""
 
         def build(header: Any, tensors: dict[str, Tensor]) -> "Statistics":
-            for field in _TENSOR_FIELDS:
+            for field in (*_TENSOR_FIELDS, *(field for field in _MOMENTS if field in header)):
                 header[field] = {name: tensors[key] for name, key in header[field].items()}
             return cls(**header)
 
         return files.read(path, "statistics", build)
+
+
+def _pooled(first: Statistics, second: Statistics) -> dict[str, dict[str, Tensor]]:
+    """The moments of both sets of rows together; none unless both have theirs."""
+    if not (first.rows and second.rows):
+        return {}
+    pooled = {field: getattr(first, field) | getattr(second, field) for field in _MOMENTS}
+    for name in first.rows.keys() & second.rows.keys():
+        device = first.mean[name].device
+        rows, means, variances = (
+            torch.stack([getattr(part, field)[name].to(device, torch.float64) for part in (first, second)])
+            for field in _MOMENTS
+        )
+        shares = rows / rows.sum().clamp_min(1)
+        mean = shares @ means
+        pooled["rows"][name], pooled["mean"][name] = rows.sum().long(), mean.float()
+        pooled["variance"][name] = (shares @ (variances + (means - mean).square())).float()
+    return pooled

@@ -32,7 +32,7 @@ def test_layers_that_read_one_input_share_their_statistics():
             return [layer(x) for layer in self]
 
     stats = ckpd.calibrate(Heads(nn.Linear(8, 8) for _ in range(3)), torch.randn(6, 8).split(2))
-    assert stats.nbytes == 8 * 8 * 4 and len(stats.covariance) == 3
+    assert stats.nbytes == (8 * 8 + 2 * 8) * 4 + 8 and len(stats.covariance) == 3
 
 
 def test_padding_is_left_out():

@@ -1,4 +1,4 @@
-"""The replay pass: one streaming forward pass that gathers each linear layer's input statistics."""
+"""Calibration: one streaming forward pass that gathers each linear layer's input statistics."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,9 +16,10 @@ from ckpd_fast.adapt._layers import Layer, refuse_named
 from ckpd_fast.adapt._statistics import UNREACHED, Statistics
 from ckpd_fast.adapt.calibration.choice import choose
 from ckpd_fast.adapt.calibration.model_call import Batch, Caller
+from ckpd_fast.adapt.calibration.moments import from_sums
 from ckpd_fast.adapt.calibration.observer import Observer
 from ckpd_fast.adapt.calibration.padding import Mask
-from ckpd_fast.adapt.calibration.sums import Key, Sums
+from ckpd_fast.adapt.calibration.sums import MOMENTS, Key, Sums
 from ckpd_fast.adapt.calibration.undisturbed import undisturbed
 from ckpd_fast.adapt.decomposition.methods import decomposing
 
@@ -36,7 +37,7 @@ def calibrate(
     mask: Callable[[Any], Mask] | None = None,
     convolutions: bool | None = None,
 ) -> Statistics:
-    """Replay `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
+    """Run `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
     The model, its modes and the global random state are left as they were. Sums are float32 under any autocast.
 
@@ -68,7 +69,7 @@ def calibrate(
         sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
         with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
             caller = Caller(_unwrapped(model), batch_dim, forward, mask)
-            images, unfollowed = _replay(map(caller.batch, batches), watched, sums, explicit=mask is not None)
+            images, unfollowed = _observe(map(caller.batch, batches), watched, sums, explicit=mask is not None)
 
     with torch.inference_mode(False), torch.no_grad():
         totals = sums.totals
@@ -79,6 +80,7 @@ def calibrate(
             raise ValueError("batches: there are no images to replay")
         _check_finite(totals)
         fields = _means(totals, images, unfollowed)
+        moments = from_sums(fields[MOMENTS])
 
     reached = [name for name in watched if name in fields["covariance"] or name in fields["cross"]]
     skipped |= {name: UNREACHED for name in watched if name not in reached} | unfollowed
@@ -96,6 +98,9 @@ def calibrate(
         fingerprints={name: fingerprint(watched[name].weight) for name in fields["cross"]},
         named=named,
         skipped=skipped,
+        mean={name: moments[name].mean for name in reached},
+        variance={name: moments[name].variance for name in reached},
+        rows={name: moments[name].rows for name in reached},
     )
 
 
@@ -104,7 +109,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
-def _replay(
+def _observe(
     batches: Iterable[Batch], layers: Mapping[str, Layer], sums: Sums, explicit: bool
 ) -> tuple[int, dict[str, str]]:
     """The number of images, and the layers whose use could not be followed."""
@@ -124,6 +129,7 @@ def _replay(
 
 def _check_finite(totals: Mapping[Key, Tensor]) -> None:
     """The one wait for the device. A sum of squares on the diagonal shows any bad value in its column."""
+    totals = {key: total for key, total in totals.items() if key[0] != MOMENTS}
     parts = [total.diagonal() if field == "covariance" else total for (field, _), total in totals.items()]
     if not parts:
         return
@@ -137,7 +143,8 @@ def _means(totals: Mapping[Key, Tensor], images: int, left_out: Collection[str])
     """Sums divided by the image count, by field and layer. Layers that always read the same input share a tensor."""
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (field, names), total in totals.items():
-        total /= images
+        if field != MOMENTS:
+            total /= images
         for name in (name for name in names if name not in left_out):
             fields[field][name] = fields[field][name] + total if name in fields[field] else total
     return fields

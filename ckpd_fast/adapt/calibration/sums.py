@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.adapt.calibration.model_call import Batch
+from ckpd_fast.adapt.calibration.moments import Moments, measure, to_sums
 from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
 
 Key = tuple[str, tuple[str, ...]]
-"""A field of `Statistics`, and the layers that the sum counts towards."""
+"""A field of `Statistics` or `MOMENTS`, and the layers that the sum counts towards."""
+MOMENTS = "moments"
+"""The sums that `mean`, `variance` and `rows` come from. They alone are float64."""
 
 
 @dataclass
@@ -29,12 +32,13 @@ def version_of(x: Tensor) -> int:
 class Sums:
     def __init__(self, per_image_max: bool, magnitudes: bool, covariances: bool) -> None:
         self.totals: dict[Key, Tensor] = {}
-        """Float32 sums, in the order in which the model first reached their layers."""
+        """In the order in which the model first reached their layers."""
         self.batch: Batch
         self._per_image_max = per_image_max
         self._magnitudes = magnitudes
         self._covariances = covariances
         self._pending: _Pending | None = None
+        self._measured: list[tuple[list[str], Moments]] = []
 
     def takes_cross(self, weight: Tensor) -> bool:
         """Whether YᵀX, (d_out, d_in), will do, and is less work than one triangle of XᵀX."""
@@ -47,16 +51,17 @@ class Sums:
         if pending and same and self.batch.padding.treats_alike(name, pending.readers[0]):
             pending.readers.append(name)
             return
-        self.flush()
-        rows, scale = self._rows(name, x, dtype, sequence_first)
+        self._settle()
+        readers = [name]
+        rows, scale = self._rows(readers, x, dtype, sequence_first)
         covariance = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
         accumulate_covariance(covariance, rows, scale=scale)
-        self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, [name])
+        self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, readers)
 
     def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
         """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias."""
-        self.flush()
-        rows, scale = self._rows(name, x, y.dtype, sequence_first)
+        self._settle()
+        rows, scale = self._rows([name], x, y.dtype, sequence_first)
         outputs = y.reshape(len(rows), -1) if rows.ndim == 2 else self.batch.by_image(y, sequence_first)
         cross, squares = ("cross", (name,)), ("mean_square", (name,))
         if cross not in self.totals:
@@ -66,6 +71,22 @@ class Sums:
         self._add([name], self._extras(rows, scale))
 
     def flush(self) -> None:
+        """Bring `totals` up to date, at the end of a batch."""
+        self._settle()
+        totals, terms = [], []
+        for index, term in to_sums([moments for _, moments in self._measured]):
+            if (total := self.totals.setdefault((MOMENTS, tuple(self._measured[index][0])), term)) is not term:
+                totals.append(total)
+                terms.append(term)
+        # One launch adds them all, unless a layer ran twice and two terms would race for its total.
+        if totals and len(set(map(id, totals))) == len(totals):
+            torch._foreach_add_(totals, terms)
+        else:
+            for total, term in zip(totals, terms, strict=True):
+                total += term
+        self._measured.clear()
+
+    def _settle(self) -> None:
         if self._pending:
             self._add(self._pending.readers, self._pending.terms)
             self._pending = None
@@ -76,18 +97,22 @@ class Sums:
             if total is not term:
                 total += term
 
-    def _rows(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> tuple[Tensor, Tensor | None]:
-        """The rows to sum, with padding zeroed, and each image's scale."""
-        x = x.to(torch.float32 if dtype == torch.float64 else dtype)
-        if not self._per_image_max and not self.batch.padding:
-            return x.reshape(-1, x.shape[-1]), None
-        x = self.batch.by_image(x, sequence_first)
-        padding = self.batch.padding.of(name, x)
-        scale = None
+    def _rows(
+        self, readers: list[str], x: Tensor, dtype: torch.dtype, sequence_first: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rows to sum, with padding zeroed, and each image's scale. Their moments are noted for `readers`."""
+        x, padding, scale = x.to(torch.float32 if dtype == torch.float64 else dtype), None, None
+        if self._per_image_max or self.batch.padding:
+            x = self.batch.by_image(x, sequence_first)
+            padding = self.batch.padding.of(readers[0], x)
+        else:
+            x = x.reshape(-1, x.shape[-1])
         if self._per_image_max:
             peak = (x if padding is None else x.masked_fill(padding, -torch.inf)).amax(dim=(1, 2)).float().abs()
             scale = torch.where(peak == 0, 1.0, peak.reciprocal())
-        return x if padding is None else x.masked_fill(padding, 0), scale
+        x = x if padding is None else x.masked_fill(padding, 0)
+        self._measured.append((readers, measure(x, padding)))
+        return x, scale
 
     def _extras(self, rows: Tensor, scale: Tensor | None) -> dict[str, Tensor]:
         if not self._magnitudes:
