@@ -29,6 +29,11 @@ class Reporter:
         if self._callback:
             self._callback({"kind": kind, "session": self._session, **fields})
 
+    def note(self, text: str) -> None:
+        """Tell the user what was found or decided, in a whole sentence. The command line prints it."""
+        # It travels as progress, since callbacks take any kind that they do not know for a finished session.
+        self.emit("progress", stage="note", done=1, total=1, text=text)
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()

@@ -60,7 +60,9 @@ def watching(tensorboard: Path | None) -> Iterator[Callback | None]:
 
         def callback(event: dict[str, Any]) -> None:
             session = f"session {event['session']}"
-            if event["kind"] == "progress":
+            if "text" in event:
+                say(event["text"])
+            elif event["kind"] == "progress":
                 advance(f"{session}: {event['stage']}", event["done"], event["total"])
             elif event["kind"] == "step":
                 advance(f"{session}: train", event["step"], event["steps"], f", loss {event['loss']:.3f}")
