@@ -21,9 +21,11 @@ from ckpd_fast.learner import Learner
 from ckpd_fast.measure.meter import measure
 from ckpd_fast.ops.adapter import reference
 from ckpd_fast.runtime import has_fast_bf16
-from ckpd_fast.training.batches import Batches
-from ckpd_fast.training.session import Session
-from ckpd_fast.training.step import Stepper
+from ckpd_fast.training.adaptation import open_backbone
+from ckpd_fast.training.batches import Batches, StoredMeans
+from ckpd_fast.training.objective import Objective
+from ckpd_fast.training.step import Stepper, parameter_groups
+from ckpd_fast.training.views import Exemplars, Views
 
 
 def pixels(first, classes, shots):
@@ -78,19 +80,20 @@ def test_step(compare, device, quick, state):
     """The preset's own batch, in the device's default precision on both sides."""
     if quick and device.type == "cpu":
         pytest.skip("left out of the quick form")
-    config = state.config
-    session = Session(state, Images(*pixels(len(state.classes), 5, 1), ""), 5, Reporter(None, 1, device))
-    session.open(None)
-    schedule = config.session
-    batch = Batches(session.labels, schedule.batch, torch.arange(session.old), schedule.means, schedule.augment, 0).at(
-        0
-    )
+    config, schedule, old = state.config, state.config.session, torch.arange(len(state.classes))
+    classifier = copy.deepcopy(state.classifier)
+    images, exemplars = Images(*pixels(len(old), 5, 1), ""), Exemplars(classifier.memory.images.cpu(), old)
+    views = Views(classifier, images, exemplars, schedule.augment, config.runtime, 0, Reporter(None, 1, device))
+    classifier.grow(5)
+    open_backbone(classifier.backbone, config, None, views, views.exemplars, 0)
+    groups = parameter_groups(classifier, schedule)
+    views.freeze(classifier.backbone.frozen_stages())
+    shuffled = torch.cat([views.new, views.exemplars])
+    batch = Batches(views, shuffled, schedule.batch, 0, StoredMeans(schedule.means, old)).at(0)
 
     def stepper(stock, **runtime):
         settings = config.runtime.model_copy(update=runtime)
-        feed = copy.copy(session.feed)
-        feed._limits = settings
-        step = Stepper(session.classifier, [dict(group) for group in session.groups], feed, schedule, settings)
+        step = Stepper(Objective(classifier, views, {}), [dict(group) for group in groups], schedule, settings)
 
         def run(batch):
             # A learning rate of 0 lets all contenders share one model.

@@ -4,8 +4,6 @@ Names of methods, scores, heads and loss terms are plain text here. Their tables
 opens without the file that registered a method which it no longer needs.
 """
 
-from functools import reduce
-from operator import getitem
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,7 +16,7 @@ from pydantic import (
     PositiveInt,
 )
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "int8"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -176,27 +174,38 @@ class Config(Settings):
         return self.seed if self.base.seed is None else self.base.seed
 
     def identity(self, groups: set[str]) -> dict[str, Any]:
-        """These groups as they enter a session's name. Settings that are `_ADDED` count only where they are used."""
-        tree, defaults = self.model_dump(include=groups), Config().model_dump()
-        for *path, key in (name.split(".") for name in _ADDED):
-            if path[0] in tree:
-                ours, theirs = (reduce(getitem, path, settings) for settings in (tree, defaults))
-                if ours[key] == theirs[key]:
-                    del ours[key]
-        return {group: settings for group, settings in tree.items() if settings != {}}
+        """These groups as they enter a session's name.
+
+        A setting that the first release lacked counts only where it is changed from its default, so that the
+        checkpoints of every release resume.
+        """
+        return _without_later_defaults(self.model_dump(include=groups), Config().model_dump(), "")
 
 
-_ADDED = (
-    *(f"base.{key}" for key in ("losses", "augment.warp", "focus", "remember", "focus_after", "max_epochs")),
-    *(f"prototype.{key}" for key in ("between", "patch_weight")),
-    *(f"rival.{key}" for key in ("shrinkage", "width")),
-    *(
-        f"session.{key}"
-        for key in ("losses", "augment.warp", "replay", "nearest", "distill", "whiten", "margin", "full_memory")
-    ),
-    *(f"adapt.{key}" for key in ("blocks", "contrast", "fixed_a")),
-)
-"""Settings that format 1 first lacked. Leaving them out of names lets an earlier release's checkpoints resume."""
+def _without_later_defaults(tree: dict[str, Any], defaults: dict[str, Any], prefix: str) -> dict[str, Any]:
+    kept = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and defaults[key]:
+            if group := _without_later_defaults(value, defaults[key], f"{prefix}{key}."):
+                kept[key] = group
+        elif value != defaults[key] or key in _FIRST_RELEASE.get(prefix, "").split():
+            kept[key] = value
+    return kept
+
+
+_SCHEDULE = "epochs steps batch optimizer lr backbone_lr momentum weight_decay warmup clip"
+_FIRST_RELEASE = {
+    "": "seed head",
+    "backbone.": "name image_size crop pretrained",
+    "etf.": "block hidden width states delta_rank vertices dr_weight balance settled_lr_scale suppress_base "
+    "excite_novel separate",
+    "prototype.": "shrinkage debias temperature",
+    "base.": f"{_SCHEDULE} blocks seed",
+    "session.": f"{_SCHEDULE} means base_weight novel_weight",
+    **dict.fromkeys(("base.augment.", "session.augment."), "views crop flip jitter cutout mixup"),
+    "adapt.": "method rank top_k select layers adaptive_rank dropout scaling damping",
+}
+"""A fact of the stored format, which never changes. A new setting's default must do what was done without it."""
 
 
 FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "rival", "base")

@@ -38,6 +38,11 @@ def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
     return images
 
 
+def partners(count: int, device: torch.device | None = None) -> Tensor:
+    """The row that Mixup blends into each row. A last odd row has itself."""
+    return (torch.arange(count, device=device) ^ 1).clamp(max=count - 1)
+
+
 def _spare(draws: Tensor) -> Tensor:
     """More uniform numbers, from the low bits. Drawing more would change the views that stored recipes get."""
     return (draws * 4096).frac()

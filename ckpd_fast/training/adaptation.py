@@ -9,20 +9,24 @@ from torch import Tensor, nn
 from ckpd_fast import adapt, runtime
 from ckpd_fast.adapt import METHODS, find_layers, match
 from ckpd_fast.config.schema import AdaptSettings, Config
-from ckpd_fast.events import Reporter
 from ckpd_fast.models import Backbone
-from ckpd_fast.training.feed import Feed
+from ckpd_fast.training import memory
+from ckpd_fast.training.views import Views
 
 # The library's own model is the backbone's child `net`. Users name layers as that library does.
 _PREFIX = "net."
 
 
-class Replay(NamedTuple):
-    """The items of a feed that give the statistics of the old and of the new classes."""
+class Outcome(NamedTuple):
+    """What a recipe did to the backbone."""
 
-    feed: Feed
-    old: Tensor
-    new: Tensor
+    steps: int
+    frozen_stages: int
+    plan: adapt.Plan | None = None
+    """The adapters as they started."""
+    trained: adapt.Plan | None = None
+    """And as they were merged."""
+    margin: float | None = None
 
 
 def layer_name(name: str) -> str:
@@ -93,16 +97,19 @@ def check_adaptable(backbone: Backbone, settings: AdaptSettings) -> None:
 
 
 def open_backbone(
-    backbone: Backbone, config: Config, carried: adapt.Plan | None, replay: Replay, seed: int, reporter: Reporter
+    backbone: Backbone, config: Config, carried: adapt.Plan | None, views: Views, old: Tensor, seed: int
 ) -> adapt.Plan | None:
-    """Make the method's part of the backbone trainable. Returns the plan of the adapters, if it has any."""
+    """Make the method's part of the backbone trainable. Returns the plan of the adapters, if it has any.
+
+    `old` are the items that calibration takes for the old classes.
+    """
     settings = config.adapt
     method = METHODS.find("adapt.method", settings.method)
     if method.unfreezes:
         backbone.unfreeze(len(backbone.blocks))
     if not method.adapters:
         return None
-    plan = carried if method.once and carried else _plan(backbone, config, replay, seed, reporter)
+    plan = carried if method.once and carried else _plan(backbone, config, views, old, seed)
     adapt.inject(backbone, plan, dropout=settings.dropout)
     if method.contrasts and settings.fixed_a:
         for a in adapt.adapter_parameters(backbone)[1::2]:
@@ -110,14 +117,14 @@ def open_backbone(
     return plan
 
 
-def _plan(backbone: Backbone, config: Config, replay: Replay, seed: int, reporter: Reporter) -> adapt.Plan:
-    s, feed, distributed = config.adapt, replay.feed, runtime.world_size() > 1
+def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, seed: int) -> adapt.Plan:
+    s, reporter, distributed = config.adapt, views.reporter, runtime.world_size() > 1
     method = "contrast" if s.contrast and METHODS.find("adapt.method", s.method).contrasts else s.method
 
     def statistics(items: Tensor) -> adapt.Statistics:
-        feed.keep(items, reporter)
-        chunks = reporter.track("replay", runtime.my_chunks(len(items), feed.chunk_size))
-        batches = ({"x": feed.fixed(items[chunk]), "start": feed.start} for chunk in chunks)
+        views.cache(items)
+        chunks = reporter.track("replay", runtime.my_chunks(len(items), views.chunk_size))
+        batches = ({"x": views.inputs(items[chunk]), "start": views.start} for chunk in chunks)
         with runtime.autocast(config.runtime.precision, backbone.device):
             options: dict[str, Any] = {
                 "scaling": s.scaling,
@@ -126,8 +133,8 @@ def _plan(backbone: Backbone, config: Config, replay: Replay, seed: int, reporte
             }
             return adapt.calibrate(backbone, batches, _candidates(backbone, s), method=method, **options)
 
-    stats = statistics(replay.old)
-    new = statistics(replay.new) if METHODS.find("adapt.method", method).needs_new else None
+    stats = statistics(old)
+    new = statistics(memory.sample(views)) if METHODS.find("adapt.method", method).needs_new else None
     with reporter.stage("decompose"):
         return adapt.decompose(
             backbone,

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckpd_fast.config.schema import AugmentSettings
-from ckpd_fast.data.augment import DRAWS
+from ckpd_fast.data.augment import DRAWS, partners
 from ckpd_fast.models.heads import Targets
 from ckpd_fast.seeds import derive_seed, generator
+from ckpd_fast.training.views import Views
 
 
 class Stream:
@@ -34,10 +34,10 @@ class Stream:
 
 @dataclass(frozen=True)
 class Batch:
-    """Image rows, then rows that replay a stored class mean. On the host, but for `picks` and `weights`."""
+    """Image rows, then rows that hold a stored class mean. On the host, but for `picks` and `weights`."""
 
     items: Tensor
-    """Each image row's view × image count + image."""
+    """The view and image of each image row, as `Views` numbers them."""
     draws: Tensor
     """(image rows, DRAWS), for views that are not fixed."""
     means: Tensor
@@ -52,6 +52,11 @@ class Batch:
     @property
     def images(self) -> int:
         return len(self.items if self.picks is None else self.picks)
+
+    @property
+    def counted(self) -> Tensor | slice:
+        """An index of the rows that count."""
+        return slice(None) if self.picks is None else self.picks
 
     def __len__(self) -> int:
         return self.images + len(self.means)
@@ -72,47 +77,54 @@ class Batch:
         return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step)
 
 
-def partners(count: int, device: torch.device | None = None) -> Tensor:
-    """The row that Mixup blends into each row. A last odd row has itself."""
-    return (torch.arange(count, device=device) ^ 1).clamp(max=count - 1)
-
-
 @dataclass(frozen=True)
 class Rehearsal:
-    """Rows of each batch that are set aside for the memory's images, which are the last `len(odds)` of all."""
+    """Rows of each batch that are set aside for exemplars, and each exemplar's odds of filling one."""
 
     rows: int
     odds: Tensor
 
 
+@dataclass(frozen=True)
+class StoredMeans:
+    """Rows of each batch that hold an old class's mean feature. A class is in `pool` as often as its weight."""
+
+    rows: int
+    pool: Tensor
+
+
 class Batches:
     def __init__(
         self,
-        labels: Tensor,
+        views: Views,
+        shuffled: Tensor,
         size: int,
-        mean_pool: Tensor,
-        mean_rows: int,
-        augment: AugmentSettings,
         seed: int,
+        means: StoredMeans | None = None,
         rehearsal: Rehearsal | None = None,
     ) -> None:
-        self._labels, self._size, self._mean_rows = labels, size, mean_rows
-        self._augment, self._seed, self._rehearsal = augment, seed, rehearsal
-        self._streamed = len(labels) - (len(rehearsal.odds) if rehearsal else 0)
-        self._images = Stream(torch.arange(self._streamed), derive_seed(seed, "images"))
-        self._means = Stream(mean_pool, derive_seed(seed, "means"))
+        """Each batch takes the next `size` of the images `shuffled`, and then the rows that are set aside."""
+        means = means or StoredMeans(0, shuffled[:0])
+        self._views, self._size, self._mean_rows = views, size, means.rows
+        self._augment, self._seed, self._rehearsal = views.settings, seed, rehearsal
+        self._images = Stream(shuffled, derive_seed(seed, "images"))
+        self._means = Stream(means.pool, derive_seed(seed, "means"))
+
+    def items(self, steps: int) -> Tensor:
+        """All that so many steps use, in ascending order."""
+        return torch.cat([self.at(step).items for step in range(steps)]).unique()
 
     def at(self, step: int) -> Batch:
         random = generator(self._seed, "step", step)
         images = self._images.take(step * self._size, self._size)
-        if self._rehearsal and self._rehearsal.rows:
+        if self._rehearsal:
             old = self._rehearsal.odds.multinomial(self._rehearsal.rows, replacement=True, generator=random)
-            images = torch.cat([images, self._streamed + old])
+            images = torch.cat([images, self._views.exemplars[old]])
         size = len(images)
         means = self._means.take(step * self._mean_rows, self._mean_rows)
         views = torch.randint(max(self._augment.fixed_views, 1), (size,), generator=random)
 
-        own = torch.cat([self._labels[images], means])
+        own = torch.cat([self._views.labels(images), means])
         other, share = own.clone(), torch.ones(len(own))
         if alpha := self._augment.mixup:
             blend = torch.from_numpy(np.random.default_rng([self._seed, step]).beta(alpha, alpha, size))
@@ -121,4 +133,4 @@ class Batches:
         rarity = len(own) / counts.count_nonzero() / counts[labels]
         targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
         draws = torch.rand(size, DRAWS, generator=random)
-        return Batch(views * len(self._labels) + images, draws, means, targets, step)
+        return Batch(self._views.item(images, views), draws, means, targets, step)

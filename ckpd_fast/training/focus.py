@@ -12,22 +12,22 @@ _FLOOR = 0.02
 class Focus:
     """The share of each batch that gets a backward pass, and what the forward passes before it have seen.
 
-    Those passes give each image's summary for nothing. Late in training it is close to the final one, and in a first
+    Those passes give each image's feature for nothing. Late in training it is close to the final one, and in a first
     epoch it comes from a model that has not learned from that image.
     """
 
     def __init__(self, share: float, first_step: int, images: int, width: int, device: torch.device) -> None:
-        """With a `width` of 0, no summary is kept."""
+        """With a `width` of 0, no feature is kept."""
         self.share, self.first_step = share, first_step
-        self.summaries = torch.zeros(images, width, device=device)
+        self.features = torch.zeros(images, width, device=device)
         self.seen = torch.zeros(images, dtype=torch.bool)
 
-    def see(self, items: Tensor, summaries: Tensor) -> None:
-        if self.summaries.shape[1]:
+    def see(self, images: Tensor, features: Tensor) -> None:
+        if self.features.shape[1]:
             # An image can be in a batch twice, and which of two writes wins is not defined.
-            rows = {item % len(self.seen): row for row, item in enumerate(items.tolist())}
-            images, latest = upload(torch.tensor([list(rows), list(rows.values())]), summaries.device)
-            self.seen[list(rows)], self.summaries[images] = True, summaries[latest]
+            rows = {image: row for row, image in enumerate(images.tolist())}
+            places, latest = upload(torch.tensor([list(rows), list(rows.values())]), features.device)
+            self.seen[list(rows)], self.features[places] = True, features[latest]
 
 
 def sample_rows(losses: Tensor, count: int, offset: float) -> tuple[Tensor, Tensor]:

@@ -18,10 +18,10 @@ from ckpd_fast.inference.scoring import StageCache
 from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
-from ckpd_fast.training import step
-from ckpd_fast.training.anchors import Anchors
+from ckpd_fast.training import objective
 from ckpd_fast.training.focus import sample_rows
 from ckpd_fast.training.memory import rehearsal_odds
+from ckpd_fast.training.objective import Anchors
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
 from tests.tiny import pairs, picture, write_classes
 
@@ -135,7 +135,7 @@ def test_reused_summaries_are_the_right_images(recipes):
 
 def test_a_focused_steps_gradient_is_that_of_its_weighted_rows(recipes, monkeypatch):
     def change(focus, rows=None, weights=None):
-        monkeypatch.setattr(step, "sample_rows", lambda *_: (rows, weights))
+        monkeypatch.setattr(objective, "sample_rows", lambda *_: (rows, weights))
         learner = ckpd.Learner(recipes["prototype"], {"base.steps": 1, "base.focus": focus, "base.backbone_lr": 1})
         before = learner.model.backbone.blocks[-1].mlp.fc1.weight.clone()
         learner.learn(pairs("abcd", 4))
@@ -158,7 +158,7 @@ def test_a_changed_backbone_outdates_what_scoring_kept():
     assert not cache.tokens
 
 
-def test_only_replayed_images_are_anchored():
+def test_only_exemplars_are_anchored():
     summaries, weights = Anchors(torch.tensor([4, 7]), torch.eye(2), 3).of(torch.tensor([7, 0, 5, 4, 9]))
     assert weights.tolist() == [3, 0, 0, 3, 0] and summaries[[0, 3]].tolist() == [[0, 1], [1, 0]]
 

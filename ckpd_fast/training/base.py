@@ -1,0 +1,94 @@
+"""The base session, in the order that it runs: plan, train, merge, remember."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ckpd_fast import adapt
+from ckpd_fast.config.schema import BaseSchedule, Config
+from ckpd_fast.data.pixels import Images
+from ckpd_fast.events import Reporter
+from ckpd_fast.models.classifier import Classifier
+from ckpd_fast.seeds import derive_seed, seeded
+from ckpd_fast.storage.checkpoint import Checkpoint
+from ckpd_fast.training import loop, memory
+from ckpd_fast.training.adaptation import Outcome
+from ckpd_fast.training.batches import Batches
+from ckpd_fast.training.focus import Focus
+from ckpd_fast.training.objective import Objective
+from ckpd_fast.training.step import parameter_groups
+from ckpd_fast.training.views import Views
+
+
+def run(
+    classifier: Classifier, images: Images, config: Config, reporter: Reporter, checkpoint: Checkpoint | None
+) -> Outcome:
+    """Teach a classifier its first classes, in place."""
+    schedule, backbone, head = config.base, classifier.backbone, classifier.head
+    seed = derive_seed(config.base_seed, 0)
+    views = Views(classifier, images, None, schedule.augment, config.runtime, seed, reporter)
+    lesson = memory.Lesson(classifier, views)
+    with seeded(seed, "head", device=backbone.device):
+        classifier.grow(len(images.labels.unique()))
+
+    # Plan.
+    steps = _count_steps(schedule, len(images)) if memory.has_rivals(head) else 0
+    if steps and schedule.backbone_lr:
+        backbone.unfreeze(schedule.blocks)
+    groups = parameter_groups(classifier, schedule) if steps else []
+    frozen_stages, focus = backbone.frozen_stages(), None
+
+    # Train.
+    if groups:
+        views.freeze(frozen_stages)
+        lesson.start(memory.sample(views))
+        batches = Batches(views, views.new, schedule.batch, seed)
+        if schedule.augment.fixed_views and views.start:
+            views.cache(batches.items(steps))
+        focus = _focus(schedule, steps, classifier, len(images))
+        objective = Objective(classifier, views, schedule.losses, focus=focus)
+        loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+    adapt.merge(backbone)
+
+    # Remember.
+    _remember(lesson, views, schedule.remember, focus, seed)
+    memory.keep_exemplars(classifier, images, 0, seed)
+    return Outcome(steps if groups else 0, frozen_stages)
+
+
+def _count_steps(schedule: BaseSchedule, images: int) -> int:
+    steps = loop.count_steps(schedule, images)
+    return min(steps, math.ceil(schedule.max_epochs * images / schedule.batch)) if schedule.max_epochs else steps
+
+
+def _focus(schedule: BaseSchedule, steps: int, classifier: Classifier, images: int) -> Focus | None:
+    # Mixup blends pairs of rows, which sampling would part.
+    if schedule.focus == 1 or schedule.augment.mixup:
+        return None
+    width = classifier.head.summary_shape[0] if classifier.head.uses_means and schedule.remember else 0
+    return Focus(schedule.focus, round(schedule.focus_after * steps), images, width, classifier.backbone.device)
+
+
+def _remember(lesson: memory.Lesson, views: Views, limit: int | None, focus: Focus | None, seed: int) -> None:
+    """From `limit` images of each class, and from all whose features training has left behind."""
+    labels = views.labels(views.new)
+    if not limit:
+        lesson.finish(views.new)
+    elif not focus:
+        lesson.finish(memory.spread_over_each_class(labels, limit, seed))
+    else:
+        # Recompute the features of small classes.
+        reused = focus.seen & (labels.bincount()[labels] > limit)
+        features = partial(_reusing, views, focus.features, reused)
+        lesson.finish(memory.spread_over_each_class(labels, limit, seed, reused), features)
+
+
+def _reusing(views: Views, known: Tensor, reused: Tensor, images: Tensor) -> Tensor:
+    if not reused[images].any():
+        return views.features_of(views.inputs(images))
+    found, fresh = known[images], torch.logical_not(reused[images])
+    if fresh.any():
+        found[fresh] = views.features_of(views.inputs(images[fresh]))
+    return found

@@ -1,0 +1,109 @@
+"""An incremental session, in the order that it runs: judge, calibrate, decompose, inject, train, merge, remember.
+
+The protocol is strict: a session sees its own images and the memory, and nothing else.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ckpd_fast import adapt
+from ckpd_fast.config.schema import Config, SessionSchedule
+from ckpd_fast.data.pixels import Images
+from ckpd_fast.events import Reporter
+from ckpd_fast.models.classifier import Classifier
+from ckpd_fast.seeds import derive_seed, seeded
+from ckpd_fast.state import State
+from ckpd_fast.storage.checkpoint import Checkpoint
+from ckpd_fast.training import loop, memory
+from ckpd_fast.training.adaptation import Outcome, first_stage, open_backbone
+from ckpd_fast.training.batches import Batches, Rehearsal, StoredMeans
+from ckpd_fast.training.objective import Anchors, Objective
+from ckpd_fast.training.step import parameter_groups
+from ckpd_fast.training.views import Exemplars, Views
+
+# Tokens that the old classes' covariances should be taken over.
+_CALIBRATION_TOKENS = 3072
+
+
+def run(
+    classifier: Classifier, images: Images, before: State, reporter: Reporter, checkpoint: Checkpoint | None
+) -> Outcome:
+    """Teach `classifier`, a copy of the one in `before`, more classes or more images of known ones, in place."""
+    config, old, backbone, head = before.config, len(before.classes), classifier.backbone, classifier.head
+    # Lower the learning rate while there are few exemplars.
+    rate = config.session.backbone_lr * min(1, old / config.session.full_memory)
+    schedule = config.session.model_copy(update={"backbone_lr": rate})
+    seed = derive_seed(config.seed, len(before.history))
+    exemplars = Exemplars(classifier.memory.images.cpu(), torch.arange(old))
+    views = Views(classifier, images, exemplars, schedule.augment, config.runtime, seed, reporter)
+    views.freeze(first_stage(backbone, config.adapt))
+    lesson, sample = memory.Lesson(classifier, views, schedule.whiten), memory.sample(views)
+    with seeded(seed, "head", device=backbone.device):
+        classifier.grow(int((images.labels.unique() >= old).sum()))
+
+    # Judge: classes that the model already tells apart get no training.
+    margin, separated = None, False
+    if schedule.margin is not None and head.uses_means:
+        margin = head.margin(views.features(sample, "judge"), views.labels(sample).to(backbone.device))
+        separated = margin is not None and margin >= schedule.margin
+    shuffled = views.new if schedule.replay is not None else torch.cat([views.new, views.exemplars])
+    steps = loop.count_steps(schedule, len(shuffled)) if memory.has_rivals(head) and not separated else 0
+    # Where the head learns from the scatter of the session's images, it gets more views of a sample of them.
+    count = schedule.augment.fixed_views if schedule.whiten and head.uses_means and not separated else 1
+    if separated:
+        # With no augmented views, down-weight the covariance update.
+        lesson.whiten /= max(schedule.augment.fixed_views, 1)
+
+    # Calibrate, decompose and inject.
+    plan = None
+    if steps and schedule.backbone_lr:
+        plan = open_backbone(backbone, config, before.carried, views, _calibrated(views, config, backbone.grid), seed)
+    groups = parameter_groups(classifier, schedule) if steps else []
+    frozen_stages = backbone.frozen_stages()
+
+    # Train and merge.
+    if groups:
+        views.freeze(frozen_stages)
+        lesson.start(views.items(sample, range(2 if count > 1 else 1)))
+        batches = _batches(classifier, views, shuffled, schedule, old, seed)
+        distill = schedule.distill if frozen_stages < backbone.stages else 0
+        anchors = _prepare(views, batches, steps, distill)
+        objective = Objective(classifier, views, schedule.losses, anchors=anchors)
+        loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+    trained = adapt.merge(backbone)
+
+    # Remember.
+    lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]))
+    memory.keep_exemplars(classifier, images, old, seed)
+    return Outcome(steps if groups else 0, frozen_stages, plan, trained, margin)
+
+
+def _calibrated(views: Views, config: Config, grid: int) -> Tensor:
+    """The exemplars. Too few of them would leave directions that old classes do use looking unused."""
+    wanted = math.ceil(_CALIBRATION_TOKENS / (len(views.exemplars) * grid**2)) if config.adapt.contrast else 1
+    return views.items(views.exemplars, range(max(1, min(wanted, views.settings.fixed_views))))
+
+
+def _batches(
+    classifier: Classifier, views: Views, shuffled: Tensor, schedule: SessionSchedule, old: int, seed: int
+) -> Batches:
+    is_base = torch.arange(old) < classifier.head.base_classes
+    pool = torch.repeat_interleave(torch.where(is_base, schedule.base_weight, schedule.novel_weight))
+    rehearsal = None
+    if schedule.replay:
+        odds = memory.rehearsal_odds(classifier, views.labels(views.new).unique(), old, schedule.nearest)
+        rehearsal = Rehearsal(schedule.replay, odds)
+    return Batches(views, shuffled, schedule.batch, seed, StoredMeans(schedule.means, pool), rehearsal)
+
+
+def _prepare(views: Views, batches: Batches, steps: int, distill: float) -> Anchors | None:
+    """Run the frozen stages once on all that the steps will use, and note the features that distillation holds."""
+    if not (distill or (views.settings.fixed_views and views.start)):
+        return None
+    used = batches.items(steps)
+    if views.settings.fixed_views:
+        views.cache(used)
+    held = used[views.is_exemplar(used)]
+    return Anchors(held, views.features(held, "replay"), distill) if distill and len(held) else None
