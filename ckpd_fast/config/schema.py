@@ -39,6 +39,7 @@ class DataSettings(Settings):
     max_sessions: PositiveInt | None = None
     base_images: PositiveInt | None = None
     eval_images: PositiveInt | None = None
+    exemplars: PositiveInt = 1
 
 
 class EtfSettings(Settings):
@@ -115,6 +116,7 @@ class BaseSchedule(Schedule):
     remember: PositiveInt | None = None
     focus_after: Share = 0.0
     max_epochs: PositiveFloat | None = None
+    hold_out: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
 
 class SessionSchedule(Schedule):
@@ -127,6 +129,8 @@ class SessionSchedule(Schedule):
     whiten: NonNegativeFloat = 0.0
     margin: float | None = None
     full_memory: PositiveInt = 1
+    exemplars: PositiveInt = 1
+    exemplars_mb: NonNegativeInt = 64
 
 
 class AdaptSettings(Settings):

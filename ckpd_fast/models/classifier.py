@@ -1,5 +1,6 @@
-"""A backbone and a head, with the memory that later sessions replay."""
+"""A backbone and a head, with the memory that later sessions rehearse."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from ckpd_fast.models.heads import ClassStatistics, Head
 
 
 class Memory(nn.Module):
-    """For each class: one uint8 image, the mean of its summaries, and how many images it was learned from.
+    """For each class: a uint8 exemplar, the mean of its features, and how many images it was learned from.
 
-    `samples` are the summaries of a few images, of the classes `owners`. They serve calibration, and never training.
+    `extra_images` are further exemplars, of the classes `extra_owners`. `samples` are the features of a few images, of
+    the classes `owners`; they serve confidence, and never training.
     """
 
     images: Tensor
@@ -20,7 +22,10 @@ class Memory(nn.Module):
     counts: Tensor
     samples: Tensor
     owners: Tensor
+    extra_images: Tensor
+    extra_owners: Tensor
     _BY_CLASS = ("images", "means", "counts")
+    _OWNED = (("samples", "owners"), ("extra_images", "extra_owners"))
 
     def __init__(self, image_size: int, summary_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -29,6 +34,8 @@ class Memory(nn.Module):
         self.register_buffer("counts", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("samples", torch.zeros(0, *summary_shape))
         self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("extra_images", self.images.clone())
+        self.register_buffer("extra_owners", self.owners.clone())
 
     def grow(self, new: int) -> None:
         for name in self._BY_CLASS:
@@ -38,15 +45,17 @@ class Memory(nn.Module):
     def keep(self, kept: Tensor) -> None:
         for name in self._BY_CLASS:
             setattr(self, name, getattr(self, name)[kept])
-        stay = torch.isin(self.owners, kept)
-        self.samples, self.owners = self.samples[stay], torch.searchsorted(kept, self.owners[stay])
+        for rows, owners in self._OWNED:
+            stay = torch.isin(getattr(self, owners), kept)
+            setattr(self, rows, getattr(self, rows)[stay])
+            setattr(self, owners, torch.searchsorted(kept, getattr(self, owners)[stay]))
 
     def statistics(self) -> ClassStatistics:
         return ClassStatistics(self.means, self.counts)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        # Models of the first release have no samples.
-        for name in ("samples", "owners"):
+        # Models of earlier releases lack some of these.
+        for name in chain(*self._OWNED):
             own = getattr(self, name)
             setattr(self, name, own.new_empty(len(state.setdefault(prefix + name, own[:0])), *own.shape[1:]))
         super()._load_from_state_dict(state, prefix, *arguments)

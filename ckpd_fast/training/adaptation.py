@@ -18,8 +18,9 @@ _PREFIX = "net."
 
 
 class Outcome(NamedTuple):
-    """What a recipe did to the backbone."""
+    """What a recipe did."""
 
+    fitted: memory.Fitted | None
     steps: int
     frozen_stages: int
     plan: adapt.Plan | None = None
@@ -27,6 +28,8 @@ class Outcome(NamedTuple):
     trained: adapt.Plan | None = None
     """And as they were merged."""
     margin: float | None = None
+    held_out: Tensor | None = None
+    """The numbers of the session's images that were in no batch."""
 
 
 def layer_name(name: str) -> str:
@@ -134,7 +137,7 @@ def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, seed: i
             return adapt.calibrate(backbone, batches, _candidates(backbone, s), method=method, **options)
 
     stats = statistics(old)
-    new = statistics(memory.sample(views)) if METHODS.find("adapt.method", method).needs_new else None
+    new = statistics(memory.sample(views, views.new)) if METHODS.find("adapt.method", method).needs_new else None
     with reporter.stage("decompose"):
         return adapt.decompose(
             backbone,

@@ -1,7 +1,6 @@
 """The base session, in the order that it runs: plan, train, merge, remember."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,9 +22,14 @@ from ckpd_fast.training.views import Views
 
 
 def run(
-    classifier: Classifier, images: Images, config: Config, reporter: Reporter, checkpoint: Checkpoint | None
+    classifier: Classifier,
+    images: Images,
+    config: Config,
+    reporter: Reporter,
+    checkpoint: Checkpoint | None,
+    held_out: Tensor,
 ) -> Outcome:
-    """Teach a classifier its first classes, in place."""
+    """Teach a classifier its first classes, in place. The images `held_out` are remembered, but not trained on."""
     schedule, backbone, head = config.base, classifier.backbone, classifier.head
     seed = derive_seed(config.base_seed, 0)
     views = Views(classifier, images, None, schedule.augment, config.runtime, seed, reporter)
@@ -34,7 +38,8 @@ def run(
         classifier.grow(len(images.labels.unique()))
 
     # Plan.
-    steps = _count_steps(schedule, len(images)) if memory.has_rivals(head) else 0
+    trained = views.new[~torch.isin(views.new, held_out)]
+    steps = _count_steps(schedule, len(trained)) if memory.has_rivals(head) else 0
     if steps and schedule.backbone_lr:
         backbone.unfreeze(schedule.blocks)
     groups = parameter_groups(classifier, schedule) if steps else []
@@ -43,8 +48,8 @@ def run(
     # Train.
     if groups:
         views.freeze(frozen_stages)
-        lesson.start(memory.sample(views))
-        batches = Batches(views, views.new, schedule.batch, seed)
+        lesson.start(memory.sample(views, trained))
+        batches = Batches(views, trained, schedule.batch, seed)
         if schedule.augment.fixed_views and views.start:
             views.cache(batches.items(steps))
         focus = _focus(schedule, steps, classifier, len(images))
@@ -53,9 +58,8 @@ def run(
     adapt.merge(backbone)
 
     # Remember.
-    _remember(lesson, views, schedule.remember, focus, seed)
-    memory.keep_exemplars(classifier, images, 0, seed)
-    return Outcome(steps if groups else 0, frozen_stages)
+    fitted = lesson.finish(*_remembered(views, schedule.remember, focus, held_out, seed))
+    return Outcome(fitted, steps if groups else 0, frozen_stages, held_out=held_out)
 
 
 def _count_steps(schedule: BaseSchedule, images: int) -> int:
@@ -71,24 +75,18 @@ def _focus(schedule: BaseSchedule, steps: int, classifier: Classifier, images: i
     return Focus(schedule.focus, round(schedule.focus_after * steps), images, width, classifier.backbone.device)
 
 
-def _remember(lesson: memory.Lesson, views: Views, limit: int | None, focus: Focus | None, seed: int) -> None:
-    """From `limit` images of each class, and from all whose features training has left behind."""
-    labels = views.labels(views.new)
+def _remembered(
+    views: Views, limit: int | None, focus: Focus | None, held_out: Tensor, seed: int
+) -> tuple[Tensor, Tensor | None]:
+    """`limit` images of each class and all whose features training has left behind; and those features, if any."""
     if not limit:
-        lesson.finish(views.new)
-    elif not focus:
-        lesson.finish(memory.spread_over_each_class(labels, limit, seed))
-    else:
-        # Recompute the features of small classes.
-        reused = focus.seen & (labels.bincount()[labels] > limit)
-        features = partial(_reusing, views, focus.features, reused)
-        lesson.finish(memory.spread_over_each_class(labels, limit, seed, reused), features)
-
-
-def _reusing(views: Views, known: Tensor, reused: Tensor, images: Tensor) -> Tensor:
-    if not reused[images].any():
-        return views.features_of(views.inputs(images))
-    found, fresh = known[images], torch.logical_not(reused[images])
-    if fresh.any():
-        found[fresh] = views.features_of(views.inputs(images[fresh]))
-    return found
+        return views.new, None
+    labels = views.labels(views.new)
+    # Recompute the features of small classes.
+    reused = focus.seen & (labels.bincount()[labels] > limit) if focus else torch.zeros_like(labels, dtype=torch.bool)
+    images = memory.spread_over_each_class(labels, limit, seed, reused.index_fill(0, held_out, True))
+    if not (focus and reused.any()):
+        return images, None
+    features, fresh = focus.features[images], ~reused[images]
+    features[fresh] = views.features(images[fresh], "remember")
+    return images, features

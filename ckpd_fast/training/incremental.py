@@ -4,6 +4,8 @@ The protocol is strict: a session sees its own images and the memory, and nothin
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -28,24 +30,35 @@ _CALIBRATION_TOKENS = 3072
 
 
 def run(
-    classifier: Classifier, images: Images, before: State, reporter: Reporter, checkpoint: Checkpoint | None
+    classifier: Classifier,
+    images: Images,
+    before: State,
+    reporter: Reporter,
+    checkpoint: Checkpoint | None,
+    lent: Images | None,
 ) -> Outcome:
-    """Teach `classifier`, a copy of the one in `before`, more classes or more images of known ones, in place."""
+    """Teach `classifier`, a copy of the one in `before`, more classes or more images of known ones, in place.
+
+    `lent` are images of old classes that serve as exemplars in this session alone.
+    """
     config, old, backbone, head = before.config, len(before.classes), classifier.backbone, classifier.head
+    exemplars = memory.stored_exemplars(classifier.memory)
+    if lent:
+        exemplars = Exemplars(torch.cat([exemplars.pixels, lent.pixels]), torch.cat([exemplars.labels, lent.labels]))
     # Lower the learning rate while there are few exemplars.
-    rate = config.session.backbone_lr * min(1, old / config.session.full_memory)
+    rate = config.session.backbone_lr * min(1, len(exemplars.labels) / config.session.full_memory)
     schedule = config.session.model_copy(update={"backbone_lr": rate})
     seed = derive_seed(config.seed, len(before.history))
-    exemplars = Exemplars(classifier.memory.images.cpu(), torch.arange(old))
     views = Views(classifier, images, exemplars, schedule.augment, config.runtime, seed, reporter)
     views.freeze(first_stage(backbone, config.adapt))
-    lesson, sample = memory.Lesson(classifier, views, schedule.whiten), memory.sample(views)
+    lesson, sample = memory.Lesson(classifier, views, schedule.whiten), memory.sample(views, views.new)
     with seeded(seed, "head", device=backbone.device):
         classifier.grow(int((images.labels.unique() >= old).sum()))
 
     # Judge: classes that the model already tells apart get no training.
     margin, separated = None, False
     if schedule.margin is not None and head.uses_means:
+        views.cache(sample)
         margin = head.margin(views.features(sample, "judge"), views.labels(sample).to(backbone.device))
         separated = margin is not None and margin >= schedule.margin
     shuffled = views.new if schedule.replay is not None else torch.cat([views.new, views.exemplars])
@@ -59,7 +72,9 @@ def run(
     # Calibrate, decompose and inject.
     plan = None
     if steps and schedule.backbone_lr:
-        plan = open_backbone(backbone, config, before.carried, views, _calibrated(views, config, backbone.grid), seed)
+        plan = open_backbone(
+            backbone, config, before.carried, views, _calibrated(views, config, backbone.grid, old), seed
+        )
     groups = parameter_groups(classifier, schedule) if steps else []
     frozen_stages = backbone.frozen_stages()
 
@@ -71,19 +86,33 @@ def run(
         distill = schedule.distill if frozen_stages < backbone.stages else 0
         anchors = _prepare(views, batches, steps, distill)
         objective = Objective(classifier, views, schedule.losses, anchors=anchors)
-        loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+        witnesses = memory.sample(views, views.exemplars[len(views.exemplars) - len(lent or ()) :])
+        with _following(lesson, views, witnesses if head.uses_means else witnesses[:0]):
+            loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     trained = adapt.merge(backbone)
 
     # Remember.
-    lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]))
-    memory.keep_exemplars(classifier, images, old, seed)
-    return Outcome(steps if groups else 0, frozen_stages, plan, trained, margin)
+    fitted = lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]))
+    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, trained, margin)
 
 
-def _calibrated(views: Views, config: Config, grid: int) -> Tensor:
-    """The exemplars. Too few of them would leave directions that old classes do use looking unused."""
-    wanted = math.ceil(_CALIBRATION_TOKENS / (len(views.exemplars) * grid**2)) if config.adapt.contrast else 1
-    return views.items(views.exemplars, range(max(1, min(wanted, views.settings.fixed_views))))
+def _calibrated(views: Views, config: Config, grid: int, old: int) -> Tensor:
+    """An exemplar of each old class. Too few would leave directions that those classes do use looking unused."""
+    wanted = math.ceil(_CALIBRATION_TOKENS / (old * grid**2)) if config.adapt.contrast else 1
+    images = views.exemplars[memory.first_of_each_class(views.labels(views.exemplars), wanted)]
+    return views.items(images, range(max(1, min(math.ceil(wanted * old / len(images)), views.settings.fixed_views))))
+
+
+@contextmanager
+def _following(lesson: memory.Lesson, views: Views, witnesses: Tensor) -> Iterator[None]:
+    """Correct the old classes' statistics by how far the block moves these images of theirs."""
+    if not len(witnesses):
+        yield
+        return
+    views.cache(witnesses)
+    before = views.features(witnesses, "replay")
+    yield
+    lesson.follow(views.labels(witnesses), views.features(witnesses, "remember") - before)
 
 
 def _batches(
@@ -94,7 +123,8 @@ def _batches(
     rehearsal = None
     if schedule.replay:
         odds = memory.rehearsal_odds(classifier, views.labels(views.new).unique(), old, schedule.nearest)
-        rehearsal = Rehearsal(schedule.replay, odds)
+        owners = views.labels(views.exemplars)
+        rehearsal = Rehearsal(schedule.replay, (odds / owners.bincount())[owners])
     return Batches(views, shuffled, schedule.batch, seed, StoredMeans(schedule.means, pool), rehearsal)
 
 
@@ -103,7 +133,6 @@ def _prepare(views: Views, batches: Batches, steps: int, distill: float) -> Anch
     if not (distill or (views.settings.fixed_views and views.start)):
         return None
     used = batches.items(steps)
-    if views.settings.fixed_views:
-        views.cache(used)
     held = used[views.is_exemplar(used)]
+    views.cache(used if views.settings.fixed_views else held)
     return Anchors(held, views.features(held, "replay"), distill) if distill and len(held) else None

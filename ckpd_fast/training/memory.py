@@ -1,6 +1,8 @@
-"""What is remembered of a class: an exemplar, the mean of its features, and a few of those for confidence."""
+"""What is remembered of a class: exemplars, the mean of its features, and a few of those for confidence."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,21 +13,20 @@ from ckpd_fast.models.classifier import Classifier, Memory
 from ckpd_fast.models.heads import ClassStatistics, Head
 from ckpd_fast.runtime import upload
 from ckpd_fast.seeds import generator
-from ckpd_fast.training.views import Views
+from ckpd_fast.training.views import Exemplars, Views
 
-Features = Callable[[Tensor], Tensor]
-"""From a chunk of items to their features."""
 # Of two old classes whose cosines to a new one differ by 0.1, the nearer is rehearsed five times as often.
 _SHARPNESS = 16
 # Confidence takes so many features of each class, and fewer once there are many classes.
 _SAMPLES, _ALL_SAMPLES = 16, 4096
 # Judging a session, choosing its subspace and starting its prototypes need no more images than this from each class.
 _ENOUGH = 16
+_SUMMED_AT_ONCE = 4096
 
 
-def sample(views: Views) -> Tensor:
-    """Enough of the session's images to stand for all of them before training."""
-    return first_of_each_class(views.labels(views.new), _ENOUGH)
+def sample(views: Views, images: Tensor) -> Tensor:
+    """Enough of these images to stand for all of them before training."""
+    return images[first_of_each_class(views.labels(images), _ENOUGH)]
 
 
 def has_rivals(head: Head) -> bool:
@@ -33,12 +34,43 @@ def has_rivals(head: Head) -> bool:
     return not (head.uses_means and head.classes == 1)
 
 
-def keep_exemplars(classifier: Classifier, images: Images, old: int, seed: int) -> None:
-    """One of each new class's own training images, at random."""
-    order = torch.randperm(len(images), generator=generator(seed, "memory")).tolist()
-    chosen = {label: image for label, image in zip(images.labels[order].tolist(), order, strict=True) if label >= old}
-    memory = classifier.memory.images
-    memory[list(chosen)] = images.pixels[list(chosen.values())].to(memory.device)
+def stored_exemplars(memory: Memory) -> Exemplars:
+    """The first of each class in the order of the classes, and then the others."""
+    labels = torch.cat([torch.arange(len(memory.images)), memory.extra_owners.cpu()])
+    return Exemplars(torch.cat([memory.images.cpu(), memory.extra_images.cpu()]), labels)
+
+
+def keep_exemplars(memory: Memory, images: Images, old: int, most: int, megabytes: int, seed: int) -> None:
+    """One of each new class's images at random, and up to `most` a class while all fit in `megabytes`.
+
+    As classes are added, every class gives up exemplars alike, but never its first.
+    """
+    order = torch.randperm(len(images), generator=generator(seed, "memory"))
+    labels, device = images.labels[order], memory.images.device
+    first = {label: image for label, image in zip(labels.tolist(), order.tolist(), strict=True) if label >= old}
+    memory.images[list(first)] = images.pixels[list(first.values())].to(device)
+
+    extras = max(0, min(most, (megabytes << 20) // memory.images.nbytes) - 1)
+    others = order[~torch.isin(order, torch.tensor(list(first.values()), dtype=torch.int64))]
+    others = others[first_of_each_class(images.labels[others], extras)]
+    pixels = torch.cat([memory.extra_images, images.pixels[others].to(device)])
+    owners = torch.cat([memory.extra_owners.cpu(), images.labels[others]])
+    kept = first_of_each_class(owners, extras)
+    memory.extra_images, memory.extra_owners = pixels[kept], owners[kept].to(device)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The session's images that a head with class means was fitted to, for judging it on images that it never saw."""
+
+    images: Tensor
+    """Their numbers in the session."""
+    features: Tensor
+    labels: Tensor
+    refit: Callable[[Tensor], Head]
+    """A copy of the head, fitted without these images or their views. Each class must keep an image."""
+    before: tuple[Tensor, Tensor] | None
+    """If the session trained: the numbers of some of its images, and their features before it did."""
 
 
 class Lesson:
@@ -47,69 +79,105 @@ class Lesson:
     def __init__(self, classifier: Classifier, views: Views, whiten: float = 0.0) -> None:
         """The scatter of one of the session's classes counts as that of `whiten` old ones."""
         self._classifier, self._views, self.whiten = classifier, views, whiten
-        self._earlier = classifier.memory.statistics()
+        self._earlier, self._device = classifier.memory.statistics(), classifier.backbone.device
+        self._before: tuple[Tensor, Tensor] | None = None
 
     def start(self, items: Tensor) -> None:
         """Give a head that scores by class means the ones that training starts from."""
         if self._classifier.head.uses_means:
             if self._views.settings.fixed_views:
                 self._views.cache(items)
-            self._fit(items, self._features, last=False)
+            features, plain = self._views.features(items, "remember"), self._views.image(items) == items
+            self._before = items[plain], features[plain]
+            self._fit(items, features, last=False)
 
-    def finish(self, items: Tensor, features: Features | None = None) -> None:
+    def follow(self, classes: Tensor, drift: Tensor) -> None:
+        """Training has moved the features of some images of old `classes` by `drift`. Move what is stored alike."""
+        memory, owners = self._classifier.memory, upload(classes, self._device)
+        counts = classes.bincount(minlength=len(memory.means)).clamp(min=1).to(drift)
+        shifts = torch.zeros_like(memory.means).index_add_(0, owners, drift) / counts[:, None]
+        self._earlier = self._earlier._replace(means=self._earlier.means + shifts[: len(self._earlier.means)])
+        memory.means, memory.samples = memory.means + shifts, memory.samples + shifts[memory.owners]
+
+    def finish(self, items: Tensor, features: Tensor | None = None) -> Fitted | None:
         """Store the means of the session's classes over `items`, and fit the head to the whole memory."""
-        self._fit(items, features or self._features, last=True)
+        head, memory, views = self._classifier.head, self._classifier.memory, self._views
+        if not head.uses_means:
+            self._store(self._streamed(items))
+            return None
+        features = views.features(items, "remember") if features is None else features
+        unfitted, labels, images = copy.deepcopy(head), views.labels(items), views.image(items)
+        self._fit(items, features, last=True)
+        sampled = spread_over_each_class(labels, max(2, min(_SAMPLES, _ALL_SAMPLES // head.classes)), 0)
+        _add_samples(memory, features[sampled], labels[sampled].to(self._device))
 
-    def _features(self, items: Tensor) -> Tensor:
-        return self._views.features_of(self._views.inputs(items))
+        def refit(left_out: Tensor) -> Head:
+            other, kept = copy.deepcopy(unfitted), ~torch.isin(images, left_out)
+            other.fit(self._statistics(items[kept], features[kept], views.new[~torch.isin(views.new, left_out)], True))
+            return other
+
+        plain = images == items
+        return Fitted(items[plain], features[plain], labels[plain], refit, self._before)
+
+    def _fit(self, items: Tensor, features: Tensor, last: bool) -> None:
+        self._store(self._statistics(items, features, self._views.new, last))
 
     @torch.no_grad()
-    def _fit(self, items: Tensor, features: Features, last: bool) -> None:
-        """Only the `last` time adds samples, and shows the head single images."""
-        head, memory, device = self._classifier.head, self._classifier.memory, self._classifier.backbone.device
-        views, old = self._views, len(self._earlier.means)
-        labels = views.labels(items)
-        taught, own, rows = labels.unique(return_inverse=True, return_counts=True)
-        rows = rows.to(device)
-        # The scatter is a small difference of large sums, so vectors are summed in float64.
-        dtype = torch.float64 if head.uses_means else torch.float32
-        sums = torch.zeros(len(rows), *head.summary_shape, dtype=dtype, device=device)
-        share = self.whiten * len(rows) / (self.whiten * len(rows) + old) if old else 1.0
-        # Without two views of any class there is no scatter to add.
-        informed = not old or (share and len(items) > len(rows))
-        squares = sums.new_zeros(2 * head.summary_shape) if head.uses_means and informed else None
-        sampled = spread_over_each_class(labels, max(2, min(_SAMPLES, _ALL_SAMPLES // head.classes)), 0)
-        wanted = torch.full((len(items),), head.reads_rows).index_fill(0, sampled, True) & (last and head.uses_means)
-        places, kept = wanted.cumsum(0) - 1, torch.zeros(int(wanted.sum()), *head.summary_shape, device=device)
-        for chunk in views.reporter.track("remember", runtime.my_chunks(len(items), views.chunk_size)):
-            found = features(items[chunk]).to(dtype)
-            sums.index_add_(0, upload(own[chunk], device), found)
-            if squares is not None:
-                squares.addmm_(found.T, found)
-            if len(rows_kept := wanted[chunk].nonzero()[:, 0]):
-                kept[upload(places[chunk][rows_kept], device)] = found[upload(rows_kept, device)].float()
-        means = runtime.add_up(sums) / rows.view(-1, *[1] * len(head.summary_shape))
-        if not means.isfinite().all():
+    def _store(self, statistics: ClassStatistics) -> None:
+        if not statistics.means.isfinite().all():
             raise FloatingPointError(
                 "the backbone's features are not finite. The model is as it was; lower backbone_lr"
             )
-        scatter = None if squares is None else (runtime.add_up(squares) - sums.T @ means) / len(items)
-        self._add_means(taught, means)
-        if len(kept):
-            runtime.add_up(kept)
-            _add_samples(memory, kept[places[sampled]], labels[sampled].to(device))
-        single = (kept, labels.to(device)) if last and head.reads_rows else None
-        head.fit(ClassStatistics(memory.means, memory.counts, scatter, share, single, last))
+        memory = self._classifier.memory
+        memory.means, memory.counts = statistics.means, statistics.counts
+        self._classifier.head.fit(statistics)
 
-    def _add_means(self, taught: Tensor, means: Tensor) -> None:
-        """A known class's mean becomes that of its earlier images and its new ones together."""
+    def _statistics(self, items: Tensor, features: Tensor, counted: Tensor, last: bool) -> ClassStatistics:
+        """From vectors. Only the `last` fit of a session shows the head single images."""
+        labels, old = self._views.labels(items), len(self._earlier.means)
+        taught, own, rows = labels.unique(return_inverse=True, return_counts=True)
+        share = self._share(len(rows))
+        # Without two views of any class there is no scatter to add.
+        informed = not old or (share and len(items) > len(rows))
+        # The scatter is a small difference of large sums, so they are taken in float64.
+        sums = features.new_zeros(len(rows), features.shape[1], dtype=torch.float64)
+        squares = sums.new_zeros(2 * features.shape[1:])
+        for chunk in runtime.chunks(len(items), _SUMMED_AT_ONCE):
+            exact = features[chunk].double()
+            sums.index_add_(0, upload(own[chunk], self._device), exact)
+            if informed:
+                squares.addmm_(exact.T, exact)
+        means = sums / rows.to(self._device)[:, None]
+        scatter = (squares - sums.T @ means) / len(items) if informed else None
+        single = (features, labels.to(self._device)) if last and self._classifier.head.reads_rows else None
+        return ClassStatistics(*self._joined(taught, means, counted), scatter, share, single, last)
+
+    def _streamed(self, items: Tensor) -> ClassStatistics:
+        """From feature maps, which are too large to hold for every image."""
+        views, shape = self._views, self._classifier.head.summary_shape
+        taught, own, rows = views.labels(items).unique(return_inverse=True, return_counts=True)
+        sums = torch.zeros(len(rows), *shape, device=self._device)
+        for chunk in views.reporter.track("remember", runtime.my_chunks(len(items), views.chunk_size)):
+            sums.index_add_(0, upload(own[chunk], self._device), views.features_of(views.inputs(items[chunk])).float())
+        means = runtime.add_up(sums) / rows.to(self._device).view(-1, *[1] * len(shape))
+        return ClassStatistics(*self._joined(taught, means, views.new), share=self._share(len(rows)))
+
+    def _share(self, taught: int) -> float:
+        """How much the scatter of so many classes counts against that of all earlier ones."""
+        old = len(self._earlier.means)
+        return self.whiten * taught / (self.whiten * taught + old) if old else 1.0
+
+    def _joined(self, taught: Tensor, found: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and counts of all classes. A known class's are those of its earlier images and its new ones."""
         memory, earlier = self._classifier.memory, self._earlier
-        counts = self._views.labels(self._views.new).bincount()[taught].to(means.device)
-        memory.means[taught], memory.counts[taught] = means.float(), counts
+        means, counts = memory.means.clone(), memory.counts.clone()
+        added = self._views.labels(counted).bincount()[taught].to(self._device)
+        means[taught], counts[taught] = found.float(), added
         known = taught[taught < len(earlier.means)]
-        memory.counts[known] += earlier.counts[known]
-        shares = (counts[: len(known)] / memory.counts[known]).view(-1, *[1] * (means.ndim - 1))
-        memory.means[known] = earlier.means[known].lerp(memory.means[known], shares)
+        counts[known] += earlier.counts[known]
+        shares = (added[: len(known)] / counts[known]).view(-1, *[1] * (found.ndim - 1))
+        means[known] = earlier.means[known].lerp(means[known], shares)
+        return means, counts
 
 
 def _add_samples(memory: Memory, features: Tensor, owners: Tensor) -> None:

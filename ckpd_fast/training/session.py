@@ -19,9 +19,10 @@ from ckpd_fast.data.splits import by_class
 from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.inference import confidence
 from ckpd_fast.ops.selfcheck import guard
+from ckpd_fast.seeds import derive_seed
 from ckpd_fast.state import State, lineage
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, base, incremental
+from ckpd_fast.training import admission, base, incremental, memory
 from ckpd_fast.training.adaptation import Outcome, layer_name
 
 
@@ -32,8 +33,15 @@ def run_session(
     checkpoint: Path | None,
     resume: bool,
     extend: bool = False,
+    *,
+    rehearse: Sequence[Sample] = (),
+    exemplars: int | None = None,
 ) -> State:
-    """The state after learning `samples`. `state` itself is never changed, so a failure loses nothing."""
+    """The state after learning `samples`. `state` itself is never changed, so a failure loses nothing.
+
+    `rehearse` holds images of known classes, which serve as exemplars in this session alone. `exemplars` replaces the
+    setting `session.exemplars`, for a benchmark whose protocol fixes it.
+    """
     groups = by_class(samples)
     latest = state.history[-1] if resume and state.history else {"new_classes": []}
     repeated = bool(groups) and list(groups) == sorted(latest["new_classes"] + latest.get("extended_classes", []))
@@ -49,15 +57,16 @@ def run_session(
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
         images = decode_all(ordered, [*state.classes, *new], prepare, budget, reporter)
+        lent = decode_all(rehearse, state.classes, prepare, budget, reporter) if rehearse else None
     if repeated and images.digest == state.history[-1]["digest"]:
-        if _identity(replace(state, history=state.history[:-1]), images) != state.history[-1]["id"]:
+        if _identity(replace(state, history=state.history[:-1]), images, lent) != state.history[-1]["id"]:
             raise ValueError(
                 "the model has already learned these images with other settings; there is nothing to resume"
             )
         return state
     admission.check_classes(state, groups, extend)
 
-    identity = _identity(state, images)
+    identity = _identity(state, images, lent)
     layout = _hash([name for name, _ in state.classifier.backbone.named_parameters()])
     progress = Checkpoint(checkpoint, identity, resume, layout) if checkpoint else None
     if progress:
@@ -65,12 +74,17 @@ def run_session(
     classifier = copy.deepcopy(state.classifier)
     with torch.enable_grad():
         if state.history:
-            outcome = incremental.run(classifier, images, state, reporter, progress)
+            outcome = incremental.run(classifier, images, state, reporter, progress, lent)
         else:
-            outcome = base.run(classifier, images, state.config, reporter, progress)
+            held_out = images.labels[:0]
+            outcome = base.run(classifier, images, state.config, reporter, progress, held_out)
+    settings = state.config.session
+    seed = derive_seed(state.config.seed if known else state.config.base_seed, len(state.history))
+    most = exemplars or settings.exemplars
+    memory.keep_exemplars(classifier.memory, images, len(known), most, settings.exemplars_mb, seed)
 
     record = {"id": identity, "images": len(images), "digest": images.digest}
-    record |= {"new_classes": new, "extended_classes": extended, "confusable": []}
+    record |= {"new_classes": new, "extended_classes": extended, "confusable": [], "rehearsed": len(rehearse)}
     record |= _describe(outcome, classifier.backbone.stages) | {"stages": dict(reporter.seconds)}
     carries = adapt.METHODS.find("adapt.method", state.config.adapt.method).once
     learned = replace(
@@ -88,14 +102,14 @@ def run_session(
 learn = run_session
 
 
-def _identity(state: State, images: Images) -> str:
+def _identity(state: State, images: Images, lent: Images | None) -> str:
     """A name for the session that is the same whenever the model before it, its settings and its images are."""
     config = state.config
     if state.history:
         parts: list[object] = [lineage(state.history)[-1], config.identity({"seed", "session", "adapt"})]
     else:
         parts = [config.base_seed, config.identity(set(FIXED_BY_BASE))]
-    return _hash([images.digest, *parts])
+    return _hash([images.digest, *parts, *([lent.digest] if lent else [])])
 
 
 def _hash(content: object) -> str:

@@ -119,7 +119,6 @@ class Views:
 
     def features(self, items: Tensor, stage: str) -> Tensor:
         """Of any number of fixed views, on every rank. `stage` names the pass in the reports."""
-        self.cache(items)
         found = torch.zeros(len(items), *self._classifier.head.summary_shape, device=self._device)
         for chunk in self.reporter.track(stage, runtime.my_chunks(len(items), self.chunk_size)):
             found[chunk] = self.features_of(self.inputs(items[chunk]))
