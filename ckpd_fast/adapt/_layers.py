@@ -9,11 +9,13 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast.adapt import _bitsandbytes
 from ckpd_fast.adapt._arguments import check_type, listing
 
 # nn.MultiheadAttention and open_clip's attention hold these projections as bare parameters.
 _BARE_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+UNWATCHED_CONVOLUTION = "it is a convolution, which is adapted only with calibrate(..., convolutions=True)"
 
 
 def is_conv1d(kind: type) -> bool:
@@ -56,7 +58,17 @@ class Layer:
 
     @property
     def transposed(self) -> bool:
-        return any(map(is_conv1d, type(self.owner).__mro__))
+        return self.embeds or any(map(is_conv1d, type(self.owner).__mro__))
+
+    @property
+    def embeds(self) -> bool:
+        """An embedding table is the transposed W of a linear layer on one-hot inputs."""
+        return isinstance(self.owner, nn.Embedding)
+
+    @property
+    def packed(self) -> bool:
+        """Whether bitsandbytes holds the weight in 4 or 8 bits."""
+        return _bitsandbytes.is_packed(self.owner)
 
     @property
     def convolves(self) -> bool:
@@ -78,15 +90,19 @@ class Layer:
 
     @property
     def weight(self) -> Tensor:
-        """W as (d_out, d_in), detached. It may be a view of the parameter."""
-        return self.layout.to_matrix(self.parameter.detach())
+        """W as (d_out, d_in), detached. It may be a view of the parameter. A packed one is unpacked at each read."""
+        return _bitsandbytes.unpack(self.owner) if self.packed else self.layout.to_matrix(self.parameter.detach())
 
 
-def find_layers(model: nn.Module, *, convolutions: bool = False) -> dict[str, Layer]:
-    """Every linear layer by name, in the order of `named_modules`, and if asked every `Conv2d`."""
+def find_layers(model: nn.Module, *, convolutions: bool = False, embeddings: bool = False) -> dict[str, Layer]:
+    """Every linear layer by name, in the order of `named_modules`, and if asked every `Conv2d` and `Embedding`."""
     check_type("model", model, nn.Module)
     layers = (layer for name, module in model.named_modules() for layer in _own_layers(name, module))
-    return {layer.name: layer for layer in layers if convolutions or not layer.convolves}
+    return {
+        layer.name: layer
+        for layer in layers
+        if (convolutions or not layer.convolves) and (embeddings or not layer.embeds)
+    }
 
 
 def _own_layers(name: str, module: nn.Module) -> Iterator[Layer]:
@@ -105,6 +121,8 @@ def find_obstacles(model: nn.Module, layers: Mapping[str, Layer]) -> dict[str, s
                 tenants[tensor.untyped_storage().data_ptr()].append((prefix, attribute, tensor))
     obstacles = {}
     for name, layer in layers.items():
+        if layer.packed:
+            continue
         weight = layer.owner._parameters.get(layer.attribute)
         if weight is None:
             obstacles[name] = "its weight is computed (a parametrization, weight norm or pruning), not stored"
@@ -165,9 +183,10 @@ def refuse_named(argument: str, named: Sequence[str], skipped: Mapping[str, str]
 
 def look_up(argument: str, model: nn.Module, names: Sequence[str]) -> dict[str, Layer]:
     """The layers that statistics or a plan refer to, each of which must exist and be adaptable."""
-    layers = find_layers(model, convolutions=True)
+    layers = find_layers(model, convolutions=True, embeddings=True)
     if missing := [name for name in names if name not in layers]:
-        raise ValueError(f"{argument}: the model has no layer {listing(missing)}; its layers are {listing(layers)}")
+        known = listing(name for name, layer in layers.items() if not layer.embeds)
+        raise ValueError(f"{argument}: the model has no layer {listing(missing)}; its layers are {known}")
     layers = {name: layers[name] for name in names}
     refuse_named(argument, names, find_obstacles(model, layers))
     return layers
