@@ -1,10 +1,13 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from ckpd_fast.config.loading import load_config
 from ckpd_fast.config.schema import EtfSettings, PrototypeSettings
 from ckpd_fast.models import losses
-from ckpd_fast.models.heads import ClassStatistics, EtfHead, PrototypeHead
+from ckpd_fast.models.heads import HEADS, ClassStatistics, EtfHead, PrototypeHead
 from ckpd_fast.models.heads.etf import simplex
 from ckpd_fast.models.selective import SSM, Signals
 
@@ -76,3 +79,75 @@ def test_the_gate_is_pushed_down_on_base_rows_and_up_on_novel_ones(setting, slop
     moments = torch.rand(2, 10).add(1).requires_grad_()
     head.batch_loss(moments).backward()
     assert moments.grad[:, 1].sign().tolist() == slopes
+
+
+def rival(name, channels=8):
+    return HEADS.find("head", name)(load_config("baseline", {"rival.width": 40, "rival.shrinkage": 1}), 2, channels)
+
+
+def teach(head, features, labels, new):
+    head.grow(new)
+    head.fit(
+        ClassStatistics(torch.randn(head.classes, features.shape[1]), torch.ones(head.classes), rows=(features, labels))
+    )
+    return head
+
+
+def reloaded(head, name, without=()):
+    other = rival(name)
+    other.grow(head.classes)
+    other.load_state_dict({key: value for key, value in head.state_dict().items() if key not in without})
+    return other
+
+
+@pytest.mark.parametrize("name", ["simplecil", "fecam", "ranpac"])
+def test_images_given_one_at_a_time_count_as_if_given_at_once(name):
+    base = teach(rival(name), torch.randn(60, 16), torch.arange(60) % 6, 6)
+    features, labels, x = torch.randn(21, 16) + 1, torch.full((21,), 6), torch.randn(9, 16)
+    together = teach(copy.deepcopy(base), features, labels, 1)
+    head = teach(base, features[:1], labels[:1], 1)
+    for row in range(1, 21):
+        head = teach(reloaded(head, name), features[row, None], labels[:1], 0)
+    torch.testing.assert_close(head(x), together(x), rtol=1e-3, atol=1e-3)
+
+
+def test_ranpac_weighs_an_extended_class_like_any_other_after_forgetting():
+    head = teach(rival("ranpac"), torch.randn(30, 16), torch.arange(30) % 3, 3)
+    own = head.features[head.owners == 2]
+    head.keep(torch.tensor([0, 2]))
+    more = torch.randn(5, 16)
+    teach(head, more, torch.ones(5, dtype=torch.int64), 0)
+    hidden = (torch.cat([own, F.normalize(more[:, :8], dim=1)]) @ head.projection).relu()
+    torch.testing.assert_close(head.targets[1], hidden.mean(0))
+
+
+def test_ranpac_stored_without_features_scores_alike_and_still_extends():
+    head, x = teach(rival("ranpac"), torch.randn(30, 16), torch.arange(30) % 3, 3), torch.randn(6, 16)
+    old, labels = reloaded(head, "ranpac", without=("features", "owners", "damping")), torch.zeros(6, dtype=torch.int64)
+    assert torch.equal(old(x), head(x))
+    together = teach(copy.deepcopy(old), x, labels, 0)
+    for row in range(6):
+        teach(old, x[row, None], labels[:1], 0)
+    torch.testing.assert_close(old(x), together(x), rtol=1e-3, atol=1e-3)
+
+
+def test_fecam_never_holds_the_offsets_to_all_classes():
+    head, x = teach(rival("fecam", 32), torch.randn(400, 64), torch.arange(400) % 200, 200), torch.randn(500, 64)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        scores = head(x)
+    assert scores.nbytes <= max(event.self_cpu_memory_usage for event in profile.events()) <= 2 * scores.nbytes
+
+
+def test_a_head_stored_without_its_damping_blends_as_one_with_it():
+    means, spread, x = torch.randn(3, 5, 12)
+    counts, head = torch.full((5,), 5), PrototypeHead(PrototypeSettings(debias=1), 6)
+    head.grow(3)
+    head.fit(ClassStatistics(means[:3], counts[:3], spread.T @ spread))
+    old = copy.deepcopy(head)
+    old.load_state_dict({key: value for key, value in head.state_dict().items() if key != "damping"})
+    assert not old.damping
+    for each in (head, old):
+        each.grow(2)
+        each.fit(ClassStatistics(means, counts, x.T @ x, 0.4))
+    torch.testing.assert_close(old.noise, head.noise)
+    torch.testing.assert_close(old(x), head(x))

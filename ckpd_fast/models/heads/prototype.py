@@ -1,5 +1,7 @@
 """The prototype head: cosines to class means, in a space whitened by the classes' scatter."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ class PrototypeHead(Head):
     recordable = True
     centre: Tensor
     whitening: Tensor
+    damping: Tensor
+    """The multiple of the identity in Σ; 0 if it is not known."""
     noise: Tensor
     gains: Tensor
 
@@ -33,11 +37,12 @@ class PrototypeHead(Head):
         self.register_buffer("gains", torch.ones(0))
         self.register_buffer("centre", torch.zeros(2 * channels))
         self.register_buffer("whitening", torch.eye(2 * channels))
+        self.register_buffer("damping", torch.zeros(()))
         self.register_buffer("noise", torch.zeros(()))
 
     def grow(self, new: int) -> None:
         super().grow(new)
-        self._inherited = self.whitening
+        self._inherited = self.whitening, self.damping
         self.prototypes = nn.Parameter(F.pad(self.prototypes.detach(), (0, 0, 0, new)))
         self.gains = F.pad(self.gains, (0, new), value=1.0)
 
@@ -118,15 +123,25 @@ class PrototypeHead(Head):
 
     def _whiten(self, scatter: Tensor, share: float) -> None:
         scatter = scatter.double()
+        eye = torch.eye(len(scatter), dtype=torch.float64, device=scatter.device)
         # The floor keeps classes of one image, whose scatter is only rounding, at a multiple of the identity.
         ridge = (self.settings.shrinkage * scatter.diagonal().mean()).clamp(min=1e-7)
+        damped = scatter + ridge * eye
         if share < 1:
-            # The whitening is the damped covariance's inverse root, so no earlier session's scatter has to be kept.
-            earlier = torch.linalg.inv(self._inherited.double() @ self._inherited.double())
-            scatter = share * scatter + (1 - share) * earlier
-            ridge = share * ridge
-        values, vectors = torch.linalg.eigh(scatter)
-        damped = values.clamp(min=0) + ridge
-        self.whitening = ((vectors * damped.rsqrt()) @ vectors.T).float()
-        # Summaries are normalised, so some direction has next to no scatter, and the least value is all damping.
-        self.noise = (1 - (damped[0] if share < 1 else ridge) / damped).sum().float()
+            # The whitening gives back the damped covariance, so no earlier session's scatter has to be kept.
+            whitening, earlier_ridge = (tensor.double() for tensor in self._inherited)
+            precision = whitening @ whitening.T
+            if not earlier_ridge:
+                # Features are normalised, so some direction has next to no scatter, and its variance is all damping.
+                earlier_ridge = 1 / torch.linalg.eigvalsh(precision)[-1]
+            damped = damped.lerp(torch.cholesky_inverse(torch.linalg.cholesky(precision)), 1 - share)
+            ridge = ridge.lerp(earlier_ridge, 1 - share)
+        # Cosines are the same under any root of the inverse, and Cholesky's is the cheapest.
+        root = torch.linalg.solve_triangular(torch.linalg.cholesky(damped), eye, upper=False).T
+        self.whitening, self.damping = root.float().contiguous(), ridge.float()
+        self.noise = (len(root) - ridge * root.square().sum()).float()
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        # Older models did not store it.
+        state.setdefault(prefix + "damping", torch.zeros(()))
+        super()._load_from_state_dict(state, prefix, *arguments)

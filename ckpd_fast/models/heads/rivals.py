@@ -3,6 +3,8 @@
 A base session that trains the backbone does so against the prototypes, so they all start from the same features.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +12,9 @@ from torch import Tensor
 from ckpd_fast.config.schema import Config
 from ckpd_fast.models.heads.head import ClassStatistics, Head
 from ckpd_fast.models.heads.prototype import PrototypeHead
+
+# FeCAM holds (classes, rows, channels) offsets while it scores, so it takes this many classes at a time.
+_CLASSES_AT_ONCE = 4
 
 
 class _Rival(PrototypeHead):
@@ -47,13 +52,14 @@ class _Rival(PrototypeHead):
         super().fit(statistics)
         if statistics.rows:
             summaries, labels = statistics.rows
-            self.seen += labels.bincount(minlength=self.classes)
-            self._learn(self._features(summaries), labels)
+            earlier, self.seen = self.seen, self.seen + labels.bincount(minlength=self.classes)
+            self._learn(self._features(summaries), labels, earlier)
 
     def _scores(self, features: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _learn(self, features: Tensor, labels: Tensor) -> None:
+    def _learn(self, features: Tensor, labels: Tensor, earlier: Tensor) -> None:
+        """`earlier` is how many rows each class had before these."""
         raise NotImplementedError
 
 
@@ -67,7 +73,7 @@ class SimpleCil(_Rival):
         super().__init__(config, channels)
         self.register_buffer("sums", torch.zeros(0, channels))
 
-    def _learn(self, features: Tensor, labels: Tensor) -> None:
+    def _learn(self, features: Tensor, labels: Tensor, earlier: Tensor) -> None:
         self.sums.index_add_(0, labels, features)
 
     def _scores(self, features: Tensor) -> Tensor:
@@ -90,12 +96,15 @@ class Fecam(SimpleCil):
         for name in ("covariances", "precisions"):
             self.register_buffer(name, torch.zeros(0, channels, channels))
 
-    def _learn(self, features: Tensor, labels: Tensor) -> None:
-        super()._learn(features, labels)
+    def _learn(self, features: Tensor, labels: Tensor, earlier: Tensor) -> None:
+        means = self.sums / earlier.clamp(min=1)[:, None]
+        super()._learn(features, labels, earlier)
         eye = torch.eye(self._channels, device=features.device)
         for label in labels.unique():
             own = features[labels == label]
-            self.covariances[label].lerp_(own.T.cov(correction=0), len(own) / self.seen[label])
+            share, shift = len(own) / self.seen[label], own.mean(0) - means[label]
+            # The covariance of two groups together also holds the distance between their means.
+            self.covariances[label].lerp_(own.T.cov(correction=0) + (1 - share) * shift.outer(shift), share)
             own = self.covariances[label].double()
             variance = own.diagonal().mean().clamp(min=1e-12)
             # After a layer norm the mean covariance is negative, and shrinking towards it would leave no inverse.
@@ -105,15 +114,20 @@ class Fecam(SimpleCil):
             self.precisions[label] = torch.linalg.inv(shrunk / deviations.outer(deviations))
 
     def _scores(self, features: Tensor) -> Tensor:
-        offsets = features - F.normalize(self.sums, dim=1)[:, None]
-        return -0.5 * (offsets @ self.precisions * offsets).sum(2).T
+        means, distances = F.normalize(self.sums, dim=1), []
+        for first in range(0, self.classes, _CLASSES_AT_ONCE):
+            part = slice(first, first + _CLASSES_AT_ONCE)
+            offsets = features - means[part, None]
+            distances.append((offsets @ self.precisions[part] * offsets).sum(2))
+        return -0.5 * torch.cat(distances).T
 
 
 class Ranpac(_Rival):
     """Ridge regression from ReLU(f W), with W random, to one-hot classes (McDonnell et al., 2023).
 
     Each image counts by the inverse of its class's size; otherwise classes of five images would never win. The ridge
-    is chosen in the base session, on a fifth of its images.
+    is chosen in the base session, on a fifth of its images. The features are kept, because a class that gains images
+    changes the weight of its earlier ones.
     """
 
     projection: Tensor
@@ -121,6 +135,8 @@ class Ranpac(_Rival):
     targets: Tensor
     weights: Tensor
     ridge: Tensor
+    features: Tensor
+    owners: Tensor
     _by_class = ("seen", "targets", "weights")
 
     def __init__(self, config: Config, channels: int) -> None:
@@ -131,9 +147,29 @@ class Ranpac(_Rival):
         self.register_buffer("targets", torch.zeros(0, width))
         self.register_buffer("weights", torch.zeros(0, width))
         self.register_buffer("ridge", torch.zeros(()))
+        self.register_buffer("features", torch.zeros(0, channels))
+        self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
 
-    def _learn(self, features: Tensor, labels: Tensor) -> None:
-        hidden, shares = (features @ self.projection).relu_(), self.seen[labels, None].reciprocal()
+    def keep(self, kept: Tensor) -> None:
+        super().keep(kept)
+        stay = torch.isin(self.owners, kept)
+        self.features, self.owners = self.features[stay], torch.searchsorted(kept, self.owners[stay])
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        # Older models kept no features. The images that they had learned by then keep their weights.
+        for name in ("features", "owners"):
+            own = getattr(self, name)
+            setattr(self, name, own.new_empty(len(state.setdefault(prefix + name, own[:0])), *own.shape[1:]))
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _learn(self, features: Tensor, labels: Tensor, earlier: Tensor) -> None:
+        extended = torch.isin(self.owners, labels)
+        owners = self.owners[extended]
+        change = 1 / self.seen[owners, None] - 1 / earlier[owners, None]
+        self._add(self._hidden(self.features[extended]), owners, change)
+        self.features, self.owners = torch.cat([self.features, features]), torch.cat([self.owners, labels])
+
+        hidden, shares = self._hidden(features), self.seen[labels, None].reciprocal()
         held = torch.arange(len(labels), device=labels.device) % 5 == 4
         for part in (~held, held):
             if part is held and not self.ridge:
@@ -141,9 +177,15 @@ class Ranpac(_Rival):
                 ridges = self.gram.diagonal().mean() * torch.logspace(2, -2, 5, device=labels.device)
                 errors = [(hidden[held] @ self._solve(ridge).T - wanted).square().sum() for ridge in ridges]
                 self.ridge = ridges[torch.stack(errors).argmin()]
-            self.gram.addmm_(hidden[part].T, hidden[part] * shares[part])
-            self.targets.index_add_(0, labels[part], hidden[part] * shares[part])
+            self._add(hidden[part], labels[part], shares[part])
         self.weights = self._solve(self.ridge)
+
+    def _hidden(self, features: Tensor) -> Tensor:
+        return (features @ self.projection).relu_()
+
+    def _add(self, hidden: Tensor, labels: Tensor, shares: Tensor) -> None:
+        self.gram.addmm_(hidden.T, hidden * shares)
+        self.targets.index_add_(0, labels, hidden * shares)
 
     def _solve(self, ridge: Tensor) -> Tensor:
         damped = self.gram.double()
@@ -151,4 +193,4 @@ class Ranpac(_Rival):
         return torch.cholesky_solve(self.targets.T.double(), torch.linalg.cholesky(damped)).T.float().contiguous()
 
     def _scores(self, features: Tensor) -> Tensor:
-        return (features @ self.projection).relu_() @ self.weights.T
+        return self._hidden(features) @ self.weights.T
