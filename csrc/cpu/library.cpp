@@ -1,9 +1,6 @@
 // The entry points of libckpd_cpu: they split a call into tasks, and run those on the chosen instruction set.
 #include "kernels.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+#include "parallel.h"
 
 #ifdef CKPD_X86
 #define CKPD_KERNEL(isa, name) ((isa) == CKPD_AVX512 ? avx512::name : (isa) == CKPD_AVX2 ? avx2::name : portable::name)
@@ -12,20 +9,6 @@
 #endif
 
 namespace {
-
-// Calls body(task, thread) for every task, with thread < threads.
-template <typename Body>
-void parallel_for(int64_t tasks, [[maybe_unused]] int64_t threads, Body body) {
-#ifdef _OPENMP
-    // One thread stays out of the OpenMP runtime, which can hang in a forked child.
-    if (threads > 1) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-        for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
-        return;
-    }
-#endif
-    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
-}
 
 int64_t scan_tasks(const ckpd_scan& s) {
     return independent_groups(s) *

@@ -1,0 +1,188 @@
+"""The linear layer y = x (W' + BA)ᵀ + bias with W' applied in int8, and its backward pass."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from ckpd_fast.ops.adapter import adapter_linear
+from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
+from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
+from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.int8 import native, reference
+from ckpd_fast.ops.probe import fixed_inputs, largest_error
+from ckpd_fast.ops.tracing import needs_plain_pytorch
+
+FLOAT = "float"
+
+
+def _trains(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
+def _unless_training(x: Tensor, weight: Tensor) -> str | None:
+    return "the weight needs a gradient" if _trains(weight) else None
+
+
+def _unrounded(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *statistics: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return reference.add_terms(linear(rows, weight.to(rows.dtype)), rows, bias, b, a)
+
+
+INT8: Op[Any] = Op(
+    "int8_linear",
+    {
+        "native": Backend(native.forward, lambda *tensors: _unless_training(*tensors) or native.refusal(*tensors)),
+        FLOAT: Backend(_unrounded),
+        REFERENCE: Backend(reference.forward, _unless_training),
+    },
+)
+
+
+def int8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    b: Tensor | None = None,
+    a: Tensor | None = None,
+    *,
+    mean: Tensor | None = None,
+    std: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """x (W' + BA)ᵀ + bias, with x and the frozen W' rounded to int8 for their product. BA and the bias stay exact.
+
+    Each row of x and of W' is rounded on a scale of its own, so nothing saturates, and a row's output does not depend
+    on the other rows. The error is 1 to 2% of (x − mean) W'ᵀ. A row with NaN or infinity gives a row of NaN. W' is
+    packed on the first call, and again when it changes. The gradient of x is an int8 product too.
+
+    Args:
+        x: (..., d_in). The result is (..., d_out) in its dtype, or in autocast's.
+        weight: W', (d_out, d_in), in floating point.
+        bias: (d_out,).
+        b: B, (d_out, r), if there is an adapter.
+        a: A, (r, d_in), with `b`.
+        mean: The usual mean of each input channel, (d_in,). Only what differs from it is rounded.
+        std: The usual spread of each input channel, (d_in,). It keeps large channels from drowning the others.
+        backend: `"native"` (x86 vector code), `"reference"` (the same rounding in PyTorch) or `"float"` (no rounding).
+            `"auto"` takes `"float"` on a GPU, on other processors, for float64 and for a weight that needs a gradient.
+
+    Example:
+        >>> import torch
+        >>> from ckpd_fast import ops
+        >>> x, weight = torch.randn(100, 384), torch.randn(1536, 384)
+        >>> y = ops.int8_linear(x, weight)
+        >>> bool((y - x @ weight.T).norm() < 0.02 * y.norm())
+        True
+    """
+    if has_torch_function_unary(x):
+        # This is how `calibrate` sees the layers of a quantized model.
+        return handle_torch_function(int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, backend=backend)
+    _check(x, weight, bias, b, a, mean, std)
+    if needs_plain_pytorch(backend):
+        return _exact(x, weight, bias, b, a, backend)
+    if backend == FLOAT or _trains(weight) or (backend == "auto" and not x.is_cpu):
+        if not torch.compiler.is_compiling():
+            INT8.pick(backend, x, weight)
+        return _exact(x, weight, bias, b, a, "auto")
+    dtype, kind = x.dtype, x.device.type
+    wide = torch.promote_types(dtype, torch.float32)
+    if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    bias, b, a = (None if t is None else t.to(wide) for t in (bias, b, a))
+    return _int8(x.to(wide), weight, bias, b, a, mean, std, backend)[0].to(dtype)
+
+
+def _check(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    b: Tensor | None,
+    a: Tensor | None,
+    mean: Tensor | None,
+    std: Tensor | None,
+) -> None:
+    check_tensors({"x": x, "weight": weight}, {"bias": bias, "b": b, "a": a, "mean": mean, "std": std})
+    check_rows("x", x)
+    check_shape("weight", weight, d_out=None, d_in=x.shape[-1])
+    d_out, d_in = weight.shape
+    if d_out == 0:
+        raise ValueError(f"weight: expected at least one output channel, got {tuple(weight.shape)}")
+    check_shape("bias", bias, d_out=d_out)
+    check_shape("mean", mean, d_in=d_in)
+    check_shape("std", std, d_in=d_in)
+    if (b is None) != (a is None):
+        raise ValueError("b and a: give both or neither")
+    if b is not None:
+        check_shape("b", b, d_out=d_out, rank=None)
+        check_shape("a", a, rank=b.shape[1], d_in=d_in)
+        check_rows("b", b)
+
+
+def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, backend: str) -> Tensor:
+    if b is None or a is None:
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    return adapter_linear(x, weight, b, a, bias)
+
+
+@torch.library.custom_op("ckpd_fast::int8_linear", mutates_args=())
+def _int8(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    b: Tensor | None,
+    a: Tensor | None,
+    mean: Tensor | None,
+    std: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The output, and x Aᵀ (rows, r) for the backward pass."""
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        y, low = INT8.pick(backend, x, weight)(x.reshape(-1, x.shape[-1]), weight, bias, b, a, mean, std)
+    # Not a view: autograd refuses in-place activations on a view made inside an op.
+    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], weight.shape[0])), low
+
+
+@_int8.register_fake
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    rank = 0 if b is None else b.shape[1]
+    return x.new_empty(*x.shape[:-1], weight.shape[0]), x.new_empty(x.numel() // x.shape[-1], rank)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, _, b, a, *_, backend = inputs
+    # Only A's gradient needs x, which is most of what a layer would keep.
+    ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1])
+    ctx.backend = for_backward(backend)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, grad_low: Tensor | None) -> tuple[Tensor | None, ...]:
+    """`grad_low` comes only from differentiating this function again."""
+    x, weight, b, a, low = ctx.saved_tensors
+    needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
+    if grad is None:
+        raise RuntimeError('int8_linear has no second derivative; use backend="float"')
+    rows = grad.reshape(-1, weight.shape[0])
+    dx = db = da = back = None
+    with torch.autocast(grad.device.type, enabled=False):
+        if needs_x:
+            # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
+            factors = (None, None) if b is None else (a.T, b.T)
+            dx, back = _int8(grad, weight.T, None, *factors, None, None, ctx.backend)
+        if needs_b:
+            db = (low.T @ rows).T
+        if needs_a:
+            da = (rows @ b if back is None else back).T @ x.reshape(-1, weight.shape[1])
+        return dx, None, rows.sum(0) if needs_bias else None, db, da, None, None, None
+
+
+_int8.register_autograd(_backward, setup_context=_save)
+
+
+def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
+    """The largest relative error of the output and gradients against float64, on inputs that int8 holds exactly."""
+    raise NotImplementedError

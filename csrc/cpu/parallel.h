@@ -1,0 +1,26 @@
+// Runs a call's tasks on PyTorch's OpenMP threads.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace {
+
+// Calls body(task, thread) for every task, with thread < threads.
+template <typename Body>
+void parallel_for(int64_t tasks, [[maybe_unused]] int64_t threads, Body body) {
+#ifdef _OPENMP
+    // One thread stays out of the OpenMP runtime, which can hang in a forked child.
+    if (threads > 1) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+        for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+        return;
+    }
+#endif
+    for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+}
+
+}  // namespace
