@@ -12,17 +12,19 @@ if TYPE_CHECKING:
         adapter_parameters,
         calibrate,
         decompose,
+        dequantize,
         disabled,
         eject,
         inject,
         load_adapter,
         merge,
+        quantize,
         save_adapter,
     )
     from ckpd_fast.learner import Learner
     from ckpd_fast.mamba import patch_mamba, unpatch_mamba
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Learner",
     "Plan",
@@ -30,6 +32,7 @@ __all__ = [
     "adapter_parameters",
     "calibrate",
     "decompose",
+    "dequantize",
     "disabled",
     "eject",
     "inject",
@@ -37,6 +40,7 @@ __all__ = [
     "merge",
     "ops",
     "patch_mamba",
+    "quantize",
     "save_adapter",
     "unpatch_mamba",
 ]

@@ -1,6 +1,7 @@
 """The device, the precision, and this process among those that torchrun started."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -48,11 +49,40 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
-    return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
+    """A GPU has no int8 kernel, so `"int8"` means the same there as `"auto"`."""
+    by_device = precision == "auto" or (precision == "int8" and device.type != "cpu")
+    return has_fast_bf16(device) if by_device else precision == "bf16"
 
 
-def autocast(precision: str, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
+def precision_on(precision: str, device: torch.device) -> str:
+    """What a precision setting comes to on this device: int8, bf16 or fp32."""
+    if precision == "int8" and device.type == "cpu":
+        return "int8"
+    return "bf16" if uses_bf16(precision, device) else "fp32"
+
+
+class _Switch(threading.local):
+    def __init__(self) -> None:
+        self.int8 = False
+
+
+_switch = _Switch()
+
+
+def int8_enabled() -> bool:
+    """Whether this thread is inside `autocast("int8", cpu)`, where backbones apply their frozen weights in int8."""
+    return _switch.int8
+
+
+@contextmanager
+def autocast(precision: str, device: torch.device) -> Iterator[None]:
+    actual = precision_on(precision, device)
+    before, _switch.int8 = _switch.int8, actual == "int8"
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=actual == "bf16"):
+            yield
+    finally:
+        _switch.int8 = before
 
 
 @contextmanager

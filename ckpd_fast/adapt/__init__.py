@@ -4,6 +4,7 @@ from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject,
 from ckpd_fast.adapt._layers import find_layers, match
 from ckpd_fast.adapt._peft_folder import load_adapter, save_adapter
 from ckpd_fast.adapt._plan import Plan
+from ckpd_fast.adapt._quantize import Int8, dequantize, int8_layers, quantize, set_int8
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt.calibration.calibrate import calibrate
 from ckpd_fast.adapt.decomposition.decompose import decompose
@@ -14,6 +15,7 @@ from ckpd_fast.adapt.decomposition.site import Site
 __all__ = [
     "METHODS",
     "SCORES",
+    "Int8",
     "Method",
     "Plan",
     "Site",
@@ -21,15 +23,19 @@ __all__ = [
     "adapter_parameters",
     "calibrate",
     "decompose",
+    "dequantize",
     "disabled",
     "eject",
     "find_layers",
     "inject",
+    "int8_layers",
     "load_adapter",
     "match",
     "merge",
+    "quantize",
     "register_method",
     "register_score",
     "save_adapter",
+    "set_int8",
     "train_adapters",
 ]

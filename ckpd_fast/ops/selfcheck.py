@@ -12,6 +12,7 @@ from ckpd_fast.ops.adapter import op as adapter
 from ckpd_fast.ops.conv import op as conv
 from ckpd_fast.ops.conv import update as conv_step
 from ckpd_fast.ops.covariance import op as covariance
+from ckpd_fast.ops.int8 import op as int8
 from ckpd_fast.ops.probe import fixed_inputs, relative_error
 from ckpd_fast.ops.scan import grid, sequence
 from ckpd_fast.ops.scan import op as scan
@@ -21,12 +22,15 @@ from ckpd_fast.ops.svd.eigh import SolverWarning
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """Of the largest error against float64, relative to the largest value. Right kernels give about 1e-6 and 4e-3."""
+_INT8_TOLERANCE = 3e-2
+"""The int8 layer is compared with the unrounded one, from which a right kernel differs by about 1e-2."""
 
 Probe = Callable[[torch.device, str, torch.dtype], float]
 _PROBED: list[tuple[backends.Op, Probe]] = [
     (covariance.COVARIANCE, covariance.probe),
     (covariance.CROSS, partial(covariance.probe, cross=True)),
     (adapter.ADAPTER, adapter.probe),
+    (int8.INT8, int8.probe),
     (svd.SVD, svd.probe),
     (scan.SCAN, sequence.probe),
     (scan.GRID_SCAN, grid.probe),
@@ -56,6 +60,8 @@ def matmul_error(device: torch.device) -> float:
 
 def _tolerance(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> float:
     """A backend that calls PyTorch's matmul or convolution may round as the user has allowed them to."""
+    if op == int8.INT8.name:
+        return _INT8_TOLERANCE
     tolerance = TOLERANCES[torch.float32 if op in (*_SUMS, svd.SVD.name) else dtype]  # these return float32
     borrows = op == adapter.ADAPTER.name or (backend == backends.REFERENCE and op != svd.SVD.name)
     return max(tolerance, 8 * matmul_error(device)) if borrows else tolerance

@@ -9,7 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast.adapt import Statistics
 from ckpd_fast.data.decoding import Preprocess
+from ckpd_fast.models.backbones import int8_scales
 from ckpd_fast.runtime import world_size
 
 _TOKENS_A_THREAD = 512
@@ -93,6 +95,11 @@ class Backbone(nn.Module, ABC):
     def _library_patches(self, pixels: Tensor) -> Tensor:
         """Tokens from the library's own forward pass; the last grid² are the patches."""
 
+    @property
+    def _leading_tokens(self) -> int:
+        """How many tokens come before the patches: class, distillation and register tokens."""
+        return 1
+
     def _through(self, block: nn.Module, x: Tensor) -> Tensor:
         return block(x)
 
@@ -103,6 +110,10 @@ class Backbone(nn.Module, ABC):
     def stable_name(self, name: str) -> str:
         """What is stored for a module or a weight, whichever version of the library named it."""
         return name
+
+    def input_name(self, layer: str) -> str:
+        """What is stored for a layer's input, which two layers of one version may share with one layer of another."""
+        return self.stable_name(layer)
 
     def stable_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A `state_dict` that holds this backbone's, as it is stored."""
@@ -139,10 +150,34 @@ class Backbone(nn.Module, ABC):
             x = self._through(block, x)
         return x
 
+    def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
+        """Of a stage's output, the leading tokens and each image's patches with the indices `kept` (batch, n)."""
+        extra = self._leading_tokens
+        patches = tokens[:, extra:].gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
+        return torch.cat([tokens[:, :extra], patches], dim=1)
+
+    def prepare_int8(self, source: Statistics | Tensor) -> None:
+        """Let frozen linear weights run in int8 under `runtime.autocast("int8")`. Does nothing the second time.
+
+        `source` gives the usual inputs of each layer: statistics of this backbone, or images as uint8 or in [0, 1].
+        The scales become part of the `state_dict`.
+        """
+        if not int8_scales.present(self):
+            int8_scales.attach(self, int8_scales.measure(self, source))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:  # tracers ask for parameters and buffers alone
+            destination.update(int8_scales.stored(self, prefix))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        int8_scales.restore(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
     def forward(self, x: Tensor, start: int = 0) -> Tensor:
-        """From the input of stage `start`."""
+        """From the input of stage `start`, which may lack patches."""
         x = self.advance(x, start, self.stages)
-        extra = x.shape[1] - self.grid**2
+        extra = self._leading_tokens
         tokens = self._final_norm(x)
         summary = self._pooled(x, tokens) if self.spec.library_summary else None
         if summary is None:

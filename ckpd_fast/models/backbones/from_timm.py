@@ -82,6 +82,10 @@ class TimmBackbone(Backbone):
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
         save_model(self.net, str(folder / "model.safetensors"))
 
+    @property
+    def _leading_tokens(self) -> int:
+        return self.net.num_prefix_tokens
+
     def _stem(self, pixels: Tensor) -> Tensor:
         return self.net.norm_pre(self.net._pos_embed(self.net.patch_embed(pixels)))
 

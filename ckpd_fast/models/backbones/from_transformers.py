@@ -112,11 +112,18 @@ class TransformersBackbone(Backbone):
     def stable_name(self, name: str) -> str:
         return transformers_names.published_name(name, self.net.config.model_type)
 
+    def input_name(self, layer: str) -> str:
+        return transformers_names.published_input(layer, self.net.config.model_type)
+
     def stable_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return transformers_names.published_weights(weights, self.net.config.model_type)
 
     def own_weights(self, stored: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return transformers_names.own_weights(stored, like, self.net.config.model_type)
+
+    @property
+    def _leading_tokens(self) -> int:
+        return transformers_names.leading_tokens(self.spec.architecture["config"])
 
     def _stem(self, pixels: Tensor) -> Tensor:
         return self.net.embeddings(pixels, **self._resizing)

@@ -31,6 +31,9 @@ class Hierarchical(Backbone):
         _, cells, self.width = self._library_patches(self._probe()).shape
         self.grid = math.isqrt(cells)
 
+    def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
+        raise TypeError(f"backbone {self.spec.name!r} passes on whole maps, so it cannot leave out patches")
+
     def forward(self, x: Tensor, start: int = 0) -> Tensor:
         x = self.advance(x, start, self.stages)
         cells = self._final_norm(x)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpd_fast.models.backbones import transformers_names
+from ckpd_fast.models.backbones import int8_scales, transformers_names
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
 _TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
@@ -20,19 +20,43 @@ def stands_alone(spec: BackboneSpec) -> bool:
     return spec.name.startswith("hf:") and config["model_type"] in _TYPES and config["hidden_act"] == "gelu"
 
 
+class _Linear(nn.Linear):
+    """Built around weights that are already loaded, so loading the classifier passes over it."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = weight.shape
+        for name, tensor in (("weight", weight), ("bias", bias)):
+            self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
+
+    def _load_from_state_dict(self, *_: object) -> None:
+        pass
+
+
 class Standalone(Backbone):
     def __init__(self, spec: BackboneSpec, stored: Mapping[str, Tensor]) -> None:
         """`stored` has the classifier's names."""
         config = self._config = spec.architecture["config"]
         super().__init__(nn.Module(), spec, [], config["patch_size"], config["hidden_size"])
-        for name, tensor in transformers_names.published_weights(stored, config["model_type"]).items():
-            self.net.register_buffer(name.removeprefix("backbone.net.").replace(".", "/"), tensor, persistent=False)
+        published = transformers_names.published_weights(stored, config["model_type"])
+        weights = {name.removeprefix("backbone.net.").replace(".", "/"): tensor for name, tensor in published.items()}
+        for name in [name for name, tensor in weights.items() if name.endswith("/weight") and tensor.ndim == 2]:
+            name = name.removesuffix("/weight")
+            self.net.add_module(name, _Linear(weights.pop(f"{name}/weight"), weights.pop(f"{name}/bias", None)))
+        for name, tensor in weights.items():
+            if not name.startswith("backbone/"):
+                self.net.register_buffer(name, tensor, persistent=False)
+        int8_scales.restore(self, published, "backbone.")
+
+    @property
+    def _leading_tokens(self) -> int:
+        return transformers_names.leading_tokens(self._config)
 
     def _get(self, name: str) -> Tensor:
         return getattr(self.net, name.replace(".", "/"), None)  # type: ignore[return-value]
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
-        return F.linear(x, self._get(f"{name}.weight"), self._get(f"{name}.bias"))
+        return self.net.get_submodule(name.replace(".", "/"))(x)
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self._get(f"{name}.weight"), self._get(f"{name}.bias")

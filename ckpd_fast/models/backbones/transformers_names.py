@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,19 @@ def published_name(name: str, model_type: str) -> str:
         for pattern, published in _RULES.get(model_type, []):
             name = re.sub(pattern, published, name)
     return name
+
+
+def published_input(layer: str, model_type: str) -> str:
+    """The published layer that reads the same input as this one."""
+    name = published_name(layer, model_type) + "."
+    return name.replace(_HALVES[0], _WHOLE).replace(_HALVES[1], _WHOLE).removesuffix(".")
+
+
+def leading_tokens(config: Mapping[str, Any]) -> int:
+    """How many tokens a model with this config puts before the patches."""
+    kind = config["model_type"]
+    registers = config["num_register_tokens"] if kind == "dinov2_with_registers" else 0
+    return {"deit": 2, "siglip_vision_model": 0}.get(kind, 1) + registers
 
 
 def published_weights(weights: Mapping[str, Tensor], model_type: str) -> dict[str, Tensor]:

@@ -83,11 +83,11 @@ def int8_linear(
         return handle_torch_function(int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, backend=backend)
     _check(x, weight, bias, b, a, mean, std)
     if needs_plain_pytorch(backend):
-        return _exact(x, weight, bias, b, a, backend)
+        return _exact(x, weight, bias, b, a)
     if backend == FLOAT or _trains(weight) or (backend == "auto" and not x.is_cpu):
         if not torch.compiler.is_compiling():
             INT8.pick(backend, x, weight)
-        return _exact(x, weight, bias, b, a, "auto")
+        return _exact(x, weight, bias, b, a)
     dtype, kind = x.dtype, x.device.type
     wide = torch.promote_types(dtype, torch.float32)
     if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
@@ -122,7 +122,7 @@ def _check(
         check_rows("b", b)
 
 
-def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, backend: str) -> Tensor:
+def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None) -> Tensor:
     if b is None or a is None:
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     return adapter_linear(x, weight, b, a, bias)
@@ -184,5 +184,11 @@ _int8.register_autograd(_backward, setup_context=_save)
 
 
 def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
-    """The largest relative error of the output and gradients against float64, on inputs that int8 holds exactly."""
-    raise NotImplementedError
+    """The largest relative error of the output and gradients against the unrounded layer in float64."""
+    x, weight, *trained = fixed_inputs((200, 80), (144, 80), (144,), (144, 8), (8, 80))
+    trained[-1] /= 8
+
+    def layer(x: Tensor, *trained: Tensor, backend: str) -> Tensor:
+        return int8_linear(x, weight.to(trained[0]), *trained, backend=FLOAT if x.dtype == torch.float64 else backend)
+
+    return largest_error(layer, [x.to(dtype), *trained], device, backend)

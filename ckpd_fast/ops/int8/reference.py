@@ -21,10 +21,11 @@ def centre_and_gain(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> 
         typical = squares.mean()
         return torch.where(typical == 0, 1.0, squares / typical + _FLOOR)
 
-    ratio = relative(torch.einsum("oi,oi->i", weight, weight).clamp(max=torch.finfo(weight.dtype).max).sqrt())
+    ratio = relative(weight.square().sum(0).clamp(max=torch.finfo(weight.dtype).max).sqrt())
     gain = (ratio if std is None else ratio / relative(std)) ** 0.25
     centre = torch.zeros_like(gain) if mean is None else mean
-    return centre.to(weight.dtype).contiguous(), (gain / gain.max()).to(weight.dtype)
+    # Any gain is valid. A coarse one stays the same when another machine sums the columns in another order.
+    return centre.to(weight.dtype).contiguous(), (gain / gain.max()).bfloat16().to(weight.dtype)
 
 
 def round_rows(rows: Tensor, norm: int) -> tuple[Tensor, Tensor]:

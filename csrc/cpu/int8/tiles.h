@@ -94,32 +94,46 @@ inline void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel
 
 #else
 
+// Adds four inputs of one row to its 16-bit sums. In assembly, since the tile leaves no register spare: compilers
+// reorder the intrinsics and then spill, which costs a quarter of the speed.
+inline void add_products(__m256i* to, const __m256i* from, const uint8_t* x, __m256i w0, __m256i w1) {
+    __m256i four, product;
+    asm volatile(
+        "vpbroadcastd %[x], %[four]\n\t"
+        "vpmaddubsw %[w0], %[four], %[product]\n\t"
+        "vpmaddubsw %[w1], %[four], %[four]"
+        : [four] "=&x"(four), [product] "=&x"(product)
+        : [x] "m"(*reinterpret_cast<const uint8_t(*)[4]>(x)), [w0] "x"(w0), [w1] "x"(w1));
+    to[0] = _mm256_add_epi16(product, from[0]);
+    to[1] = _mm256_add_epi16(four, from[1]);
+    asm volatile("" : "+x"(to[0]), "+x"(to[1]));
+}
+
 // Sums each block in 16 bits, which rounding.h makes safe, and only then widens.
 inline void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel, Ints (*sums)[2]) {
     const __m256i* w = reinterpret_cast<const __m256i*>(panel);
     const __m256i* starts = reinterpret_cast<const __m256i*>(panel + l.block_starts);
     const int64_t row_bytes = l.row_bytes;
-    memset(sums, 0, kTileRows * sizeof *sums);
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; ++r) {
+        for (int v = 0; v < 2; ++v) *const_cast<volatile Ints*>(&sums[r][v]) = Ints{};
+    }
     for (const uint8_t* end = x + l.inputs; x < end; x += kBlock, starts += 2) {
         __m256i part[kTileRows][2];
-#pragma GCC unroll 8
-        for (int r = 0; r < kTileRows; ++r) part[r][0] = starts[0], part[r][1] = starts[1];
 #pragma GCC unroll 8
         for (int k = 0; k < kBlock; k += 4, w += 2) {
             const __m256i w0 = w[0], w1 = w[1];
 #pragma GCC unroll 8
-            for (int r = 0; r < kTileRows; ++r) {
-                const __m256i four = _mm256_set1_epi32(four_bytes(x + r * row_bytes + k));
-                part[r][0] = _mm256_add_epi16(part[r][0], _mm256_maddubs_epi16(four, w0));
-                part[r][1] = _mm256_add_epi16(part[r][1], _mm256_maddubs_epi16(four, w1));
-                asm("" : "+x"(part[r][0]), "+x"(part[r][1]));  // or the compiler regroups the sums, and spills them
-            }
+            for (int r = 0; r < kTileRows; ++r) add_products(part[r], k ? part[r] : starts, x + r * row_bytes + k, w0, w1);
         }
 #pragma GCC unroll 8
         for (int r = 0; r < kTileRows; ++r) {
-            for (int v = 0; v < 2; ++v) sums[r][v] += Ints(_mm256_madd_epi16(part[r][v], _mm256_set1_epi16(1)));
+            for (int v = 0; v < 2; ++v) {
+                asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovdqa %1, %0"
+                             : "+m"(sums[r][v]), "+x"(part[r][v])
+                             : "x"(_mm256_set1_epi16(1)));
+            }
         }
-        asm("" ::"r"(sums) : "memory");  // the totals stay in memory: the registers are full
     }
 }
 
