@@ -95,7 +95,7 @@ def firsts(labels, count):
 
 def main(settings, out):
     torch.manual_seed(0)
-    config = load_config("small", settings)
+    config = load_config(Path(__file__).with_suffix(".toml"), settings)
     benchmark, job = load_benchmark(config.data, config.seed), Job(config)
     (pixels, labels), *sessions = map(job.read, benchmark.sessions)
     held_out, exact = list(map(job.read, benchmark.held_out)), config.runtime.eval_precision

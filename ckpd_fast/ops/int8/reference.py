@@ -56,7 +56,9 @@ def forward(
     return add_terms((x @ w.T) * w_scales.T * x_scales + weight @ centre, rows, bias, b, a)
 
 
-def add_terms(y: Tensor, rows: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None) -> tuple[Tensor, Tensor]:
+def add_terms(
+    y: Tensor, rows: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """y + bias + (x Aᵀ) Bᵀ, and x Aᵀ."""
     y = y if bias is None else y + bias
     if b is None or a is None:
