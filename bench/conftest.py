@@ -70,6 +70,8 @@ def compare(benchmark, device, quick, _keep):
         lines = [f"{case}: {milliseconds(record['ours'])} ms"]
         for name, peer in (record["also"] | record["peers"]).items():
             lines.append(f"    {name}: {milliseconds(peer)} ms, {peer['seconds'] / ours:.2f}× ours")
+            if "loop_seconds" in peer and "loop_seconds" in record["ours"]:
+                lines[-1] += f"; back to back, {peer['loop_seconds'] / record['ours']['loop_seconds']:.2f}×"
         lines += [f"    {name}: not measured ({reason})" for name, reason in record["absent"].items()]
         _keep("cases", record, lines)
         return record

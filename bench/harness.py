@@ -38,12 +38,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import pytest
 import torch
 
 from bench import ceiling
 from bench.targets import TARGETS
+from ckpd_fast.measure import timing
 from ckpd_fast.measure.timing import Contender
 from ckpd_fast.ops.backends import recording
+from ckpd_fast.runtime import has_fast_bf16
+
+_LEAST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,8 @@ def race(
     bytes_moved: float | None = None,
 ) -> dict[str, Any]:
     """What the `compare` fixture calls. The rounds take about `budget` seconds; `flops` are counted in `dtype`."""
+    if dtype == torch.bfloat16 and not has_fast_bf16(device):
+        pytest.skip("this device emulates bf16, so a ratio would only show who avoids the emulation")
     ours, also = ours if isinstance(ours, Peer) else Peer(ours), also or {}
     we, errors = [Contender(call.run, device, call.warm_up) for call in (ours, *also.values())], []
     for contender in we:
@@ -84,7 +91,10 @@ def race(
             raise AssertionError(f"{case}: error {errors[-1]:.3g} is above {tolerance:.3g}, so nothing was timed")
 
     rivals, absent = _start(peers, device)
-    _take_turns(benchmark, [*we, *rivals.values()], budget)
+    benchmark.pedantic(timing.race, ([*we, *rivals.values()], _LEAST_ROUNDS, budget))
+    if benchmark.stats is not None:
+        # pytest-benchmark clocked the whole race; its table and its --benchmark-compare should show our own time.
+        benchmark.stats.stats.data[:] = we[0].samples
     record = {
         "case": case,
         "error": max(errors),
@@ -114,21 +124,6 @@ def _start(peers: Mapping[str, Peer | str], device: torch.device) -> tuple[dict[
         else:
             rivals[name] = rival
     return rivals, absent
-
-
-def _take_turns(benchmark: Any, contenders: list[Contender], budget: float) -> None:
-    """At least three rounds, or two if one takes over four minutes."""
-
-    def one_round() -> None:
-        for contender in contenders:
-            contender.sample()
-
-    one_round()
-    round_seconds = sum(contender.sample_seconds for contender in contenders)
-    benchmark.pedantic(one_round, rounds=max(1 if round_seconds > 240 else 2, min(30, int(budget / round_seconds))))
-    if benchmark.stats is not None:
-        # pytest-benchmark clocked whole rounds; its table and its --benchmark-compare should show our own time.
-        benchmark.stats.stats.data[:] = contenders[0].samples
 
 
 def _share(

@@ -4,13 +4,14 @@
 
 It needs torch and Triton. Packages that are missing come from `wheels/` (see `make wheels`), and a test that still
 lacks one is skipped by name. Stages run from the most important down, each until its deadline at the latest. Results
-and the log are written as they come. Without a GPU this is a rehearsal, with the quick benchmarks on the CPU.
+and the log are written as they come. Without a GPU this is a dry run, with the quick benchmarks on the CPU.
 
 It is also the pytest plugin of those stages.
 """
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
 import signal
@@ -19,26 +20,32 @@ import sys
 import tempfile
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+GRACE_SECONDS = 8
 
 
 def stages(gpu, results):
     """(name, deadline in seconds from the start, Python's arguments). What one leaves over goes to the next."""
-    pytest = ["-m", "pytest", "-p", "bench.offline", "-q", "-rsf", "--tb=short", "--continue-on-collection-errors"]
-    tests = [*pytest, "-m", "gpu and not weights"]
-    bench = [*pytest, "--store", str(results), *([] if gpu else ["--quick"])]
+    pytest = ["-m", "pytest", "-p", "bench.offline", "-v", "-rsf", "--tb=short", "--continue-on-collection-errors"]
+    # Most of the tests' time goes to compiling kernels, which processes can do side by side.
+    workers = [f"-n{min(os.cpu_count() or 1, 12)}"] if gpu and importlib.util.find_spec("xdist") else []
+    tests = [*pytest, *workers, "-m", "gpu and not weights", "tests/gpu", "tests/ops", "tests/adapt", "tests/training"]
+
+    def bench(suite, *options):
+        return [*pytest, "--store", str(results), *([] if gpu else ["--quick"]), f"bench/test_{suite}.py", *options]
+
     return [
-        ("doctor", 100, ["-c", "from bench.offline import doctor; doctor()"]),
-        ("tests of commands and graphs", 160, [*tests, "tests/gpu"]),
-        ("benchmarks of the kernels", 220, [*bench, "bench/test_covariance.py", "bench/test_scan.py"]),
-        ("benchmarks of decomposition", 320, [*bench, "bench/test_decomposition.py", "-k", "not larger and not peft"]),
-        ("tests of the ops", 410, [*tests, "tests/ops"]),
-        ("tests of the Triton kernels", 440, [*pytest, "tests/ops", "-k", "test_triton"]),
-        ("benchmarks of the adapter", 490, [*bench, "bench/test_adapter.py"]),
-        ("other tests", 520, [*tests, "tests/adapt", "tests/training"]),
-        ("benchmarks of a session", 585, [*bench, "bench/test_session.py", "-k", "not ten_times"]),
+        ("doctor", 70, ["-c", "from bench.offline import doctor; doctor()"]),
+        ("GPU tests", 200, tests),
+        ("covariance", 240, bench("covariance")),
+        ("scan", 290, bench("scan")),
+        ("adapter", 350, bench("adapter", "-k", "not boundary")),
+        ("decomposition", 460, bench("decomposition", "-k", "not larger and not ten_times")),
+        ("a short whole job", 530, bench("job")),
+        ("a session of the paper's recipe", 580, bench("session", "-k", "not ten_times")),
     ]
 
 
@@ -73,9 +80,13 @@ def run_stage(arguments, seconds, environment, log):
         try:
             return "passed" if stage.wait(max(seconds, 0)) in (0, 5) else "FAILED"  # 5: pytest found nothing to run
         except subprocess.TimeoutExpired:
+            # An interrupted pytest still prints its summary.
+            stage.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                stage.wait(GRACE_SECONDS)
             return "out of time"
         finally:
-            if stage.poll() is None:
+            with suppress(ProcessLookupError):
                 os.killpg(stage.pid, signal.SIGKILL)
 
 
@@ -87,7 +98,7 @@ def main():
     import torch
 
     gpu = torch.cuda.is_available()
-    results = (given or ROOT / ("bench/results" if gpu else "runs/rehearsal")).resolve()
+    results = (given or ROOT / ("bench/results" if gpu else "runs/dry-run")).resolve()
     (results / "offline").mkdir(parents=True, exist_ok=True)
     outcomes = {}
     with tempfile.TemporaryDirectory() as site, (results / "offline/log.txt").open("w", encoding="utf-8") as log:
@@ -127,7 +138,15 @@ def pytest_configure(config):
                 _skip_if_missing(report, report.call.excinfo.value)
             return report
 
+    class FailuresAtOnce:
+        """pytest keeps tracebacks for its summary, which a stage that has to be killed never prints."""
+
+        def pytest_runtest_logreport(self, report):
+            if report.failed and (terminal := config.pluginmanager.get_plugin("terminalreporter")):
+                terminal.write(f"\n{report.nodeid}\n{report.longreprtext}\n", flush=True)
+
     config.pluginmanager.register(Missing())
+    config.pluginmanager.register(FailuresAtOnce())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import os
 import sys
 import types
 from functools import cache
@@ -74,6 +75,7 @@ def compiled_scan(u, delta, A, B, C, D, delta_bias, steps=7):
 
 def jax_scan(inputs, grad):
     """A call that gives the output and gradients by XLA, in the layout that is its fastest with 16 states."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes three quarters of a GPU's memory
     import jax
     import jax.numpy as jnp
 
@@ -94,8 +96,13 @@ def jax_scan(inputs, grad):
         y, backward = jax.vjp(scan, *inputs)
         return y, *backward(grad)
 
-    arrays = [jax.device_put(x.detach().numpy(), jax.devices("cpu")[0]) for x in (grad, *inputs)]
-    return lambda: jax.block_until_ready(both_passes(*arrays))
+    @cache
+    def arrays():
+        """Made at the first call, so that a JAX without this device counts as a peer that failed."""
+        device = jax.devices(grad.device.type)[0]
+        return [jax.device_put(x.detach().cpu().numpy(), device) for x in (grad, *inputs)]
+
+    return lambda: jax.block_until_ready(both_passes(*arrays()))
 
 
 class Corda:
@@ -113,14 +120,14 @@ class Corda:
         """One image a call, as its hook requires. Each time starts afresh."""
         from peft.tuners.lora.corda import preprocess_corda
 
-        def replay():
+        def calibrate():
             with torch.no_grad():
                 for image in images.split(1):
                     self.model(image)
 
         for name in self.layers:
             vars(self.model.get_submodule(name)).pop("eigens", None)
-        preprocess_corda(self.model, self.config, run_model=replay)
+        preprocess_corda(self.model, self.config, run_model=calibrate)
 
     def product(self, name):
         """BA of one layer."""

@@ -25,7 +25,7 @@ def layers(d_out, d_in, rank, device):
 
 
 def describe(device, quick, precision, tokens, d_out, d_in, rank):
-    if precision == "bf16" and not has_fast_bf16(device) and not tokens:
+    if precision == "bf16" and not has_fast_bf16(device):
         pytest.skip("no bf16 in this device's hardware")
     tokens = tokens or 197 * (8 if quick and device.type == "cpu" else 32)
     x = torch.randn(tokens, d_in, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)

@@ -1,4 +1,4 @@
-"""cov += xᵀx on the rows of a replay pass, against `addmm` and NumPy's `syrk`."""
+"""cov += xᵀx on the rows of a calibration, against `addmm` and the `syrk` of cuBLAS or NumPy."""
 
 import pytest
 import torch
@@ -34,8 +34,9 @@ def test_covariance(compare, device, quick, width, dtype):
             "addmm, compiled": Peer(lambda: compiled(peer_cov, x), "covariance")
             if x.is_cuda
             else "the same call on a CPU",
-            "syrk": "CPU only" if x.is_cuda else Peer(lambda: syrk(peer_cov, x), "covariance"),
+            "syrk": Peer(lambda: syrk(peer_cov, x), "covariance"),
         },
-        flops=len(x) * width * (width + 1),
-        dtype=dtype,
+        # On a GPU, an fp32 product is six in bf16.
+        flops=len(x) * width * (width + 1) * (6 if x.is_cuda and dtype == torch.float32 else 1),
+        dtype=torch.bfloat16 if x.is_cuda else dtype,
     )

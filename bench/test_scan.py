@@ -53,23 +53,23 @@ def test_scan(compare, device, quick, on_gpu_shape, length, states, target):
     def peer(scan):
         return Peer(partial(both_passes, scan), target)
 
-    if on_gpu:
+    if on_gpu and importlib.util.find_spec("selective_scan_cuda"):
         peers = {"mamba-ssm": peer(as_mamba(ops.selective_scan, backend="mamba"))}
     else:
         peers = {
             "PyTorch loop": peer(loop_scan),
             "mambapy": peer(mambapy_scan) if importlib.util.find_spec("mambapy") else "not installed",
             "JAX": Peer(jax_scan(inputs, grad), target) if importlib.util.find_spec("jax") else "not installed",
-        }
-        for steps in () if quick else (4, 14 if length == 196 else 16):
-            peers[f"torch.compile, {steps} steps fused"] = peer(partial(compiled_scan, steps=steps))
+        } | ({"mamba-ssm": "not installed"} if on_gpu else {})
+        for steps in () if quick else (4,) if on_gpu else (4, 14 if length == 196 else 16):
+            peers[f"PyTorch loop under torch.compile, {steps} steps fused"] = peer(partial(compiled_scan, steps=steps))
     compare(
         f"Batch {batch}, {channels} channels, length {length}, {states} states",
         ours=partial(both_passes, as_mamba(ops.selective_scan)),
         error=error,
         tolerance=1e-4,
         peers=peers,
-        # For each state update: 5 operations forward, and 17 backward with the replay. Exponentials are not counted.
+        # For each state update: 5 operations forward, and 17 backward with the recomputed states. Exponentials are not counted.
         flops=22 * u.numel() * states,
         bytes_moved=8 * u.nbytes + 6 * B.nbytes,
     )

@@ -26,7 +26,7 @@ def launches():
         layer = torch.zeros(3072, 768), torch.zeros(3072, 128), torch.zeros(128, 768), torch.zeros(3072)
         yield f"XᵀX, {name}", covariance.accumulate, (square, None, x, x, None)
         yield f"YᵀX, {name}", covariance.accumulate, (cross, sumsq, x, wide, None)
-        yield f"W' + BA, {name}", adapter._merge, (*layer[:3], dtype)
+        yield f"W' + BA, {name}", adapter.merge, (*layer[:3], dtype)
         yield f"few tokens, {name}", adapter.linear, (x[:16], *layer)
     narrow = layer[0], torch.zeros(3072, 64), torch.zeros(64, 768), layer[3]
     yield "more tokens, rank 64", adapter.linear, (x[:512], *narrow)

@@ -3,11 +3,13 @@
 All operands are strided, so the backward pass runs the same kernels on the transposed layer: dx = dy (W' + BA).
 """
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from ckpd_fast.kernels.tiles import dot, load, span
+from ckpd_fast.kernels.tiles import Launch, dot, load, span, strides
 from torch import Tensor
 from triton.language import tensor
 
@@ -22,8 +24,8 @@ _LAUNCH = 5e8  # multiplications that an A100 does in the 5 µs of a launch
 @triton.jit
 def merge_kernel(
     out: tensor, frozen: tensor, b: tensor, a: tensor, d_out: tensor, d_in: tensor,
-    out_0: tensor, out_1: tensor, frozen_0: tensor, frozen_1: tensor, b_0: tensor, b_1: tensor, a_0: tensor,
-    a_1: tensor,
+    stride_out_row: tensor, stride_out_column: tensor, stride_frozen_row: tensor, stride_frozen_column: tensor,
+    stride_b_row: tensor, stride_b_column: tensor, stride_a_row: tensor, stride_a_column: tensor,
     RANK: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of W' + BA, summed in fp32 and rounded once."""
@@ -32,33 +34,37 @@ def merge_kernel(
     total = tl.zeros((TILE, TILE), tl.float32)
     for step in range((RANK + STEP - 1) // STEP):
         ranks = span(step, STEP)
-        total = dot(load(b, b_0, b_1, outs, ranks, d_out, RANK), load(a, a_0, a_1, ranks, ins, RANK, d_in), total)
-    total += load(frozen, frozen_0, frozen_1, outs, ins, d_out, d_in).to(tl.float32)
+        left = load(b, stride_b_row, stride_b_column, outs, ranks, d_out, RANK)
+        total = dot(left, load(a, stride_a_row, stride_a_column, ranks, ins, RANK, d_in), total)
+    total += load(frozen, stride_frozen_row, stride_frozen_column, outs, ins, d_out, d_in).to(tl.float32)
     inside = (outs[:, None] < d_out) & (ins[None, :] < d_in)
-    tl.store(out + outs[:, None] * out_0 + ins[None, :] * out_1, total.to(out.dtype.element_ty), inside)
+    tl.store(out + outs[:, None] * stride_out_row + ins[None, :] * stride_out_column, total, inside)
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
 def fused_kernel(
-    y: tensor, x: tensor, frozen: tensor, b: tensor, a: tensor, bias: tensor, n_tokens: tensor, d_out: tensor,
-    rank: tensor,
-    x_0: tensor, x_1: tensor, frozen_0: tensor, frozen_1: tensor, b_0: tensor, b_1: tensor, a_0: tensor, a_1: tensor,
-    bias_0: tensor,
+    y: tensor, x: tensor, frozen: tensor, b: tensor, a: tensor, bias: tensor,
+    n_tokens: tensor, d_out: tensor, rank: tensor,
+    stride_x_row: tensor, stride_x_column: tensor, stride_frozen_row: tensor, stride_frozen_column: tensor,
+    stride_b_row: tensor, stride_b_column: tensor, stride_a_row: tensor, stride_a_column: tensor,
     D_IN: tl.constexpr, RANKS: tl.constexpr, TOKENS: tl.constexpr, OUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of y. A single pass over x gives x W'ᵀ and x Aᵀ; W' + BA is never formed."""
-    outs, tokens, ranks = span(tl.program_id(0), OUTS), span(tl.program_id(1), TOKENS), span(0, RANKS)
-    dtype = y.dtype.element_ty
+    # Tiles are numbered along the grid's first axis, since the others end at 65,535.
+    across = tl.cdiv(d_out, OUTS)
+    outs, tokens = span(tl.program_id(0) % across, OUTS), span(tl.program_id(0) // across, TOKENS)
+    ranks, dtype = span(0, RANKS), y.dtype.element_ty
     total = tl.zeros((TOKENS, OUTS), tl.float32)
     low = tl.zeros((TOKENS, RANKS), tl.float32)
     for step in range((D_IN + STEP - 1) // STEP):
         ins = span(step, STEP)
-        rows = load(x, x_0, x_1, tokens, ins, n_tokens, D_IN)
-        total = dot(rows, load(frozen, frozen_1, frozen_0, ins, outs, D_IN, d_out).to(dtype), total)
-        low = dot(rows, load(a, a_1, a_0, ins, ranks, D_IN, rank).to(dtype), low)
-    total = dot(low.to(dtype), load(b, b_1, b_0, ranks, outs, rank, d_out).to(dtype), total)
+        rows = load(x, stride_x_row, stride_x_column, tokens, ins, n_tokens, D_IN)
+        weights = load(frozen, stride_frozen_column, stride_frozen_row, ins, outs, D_IN, d_out)
+        total = dot(rows, weights.to(dtype), total)
+        low = dot(rows, load(a, stride_a_column, stride_a_row, ins, ranks, D_IN, rank).to(dtype), low)
+    total = dot(low.to(dtype), load(b, stride_b_column, stride_b_row, ranks, outs, rank, d_out).to(dtype), total)
     if bias is not None:
-        total += tl.load(bias + outs * bias_0, outs < d_out, other=0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + outs, outs < d_out, other=0.0).to(tl.float32)[None, :]
     inside = (tokens[:, None] < n_tokens) & (outs[None, :] < d_out)
     tl.store(y + tokens[:, None] * d_out + outs[None, :], total.to(dtype), inside)
 
@@ -86,29 +92,49 @@ def _has_wide_tiles(rank: int, dtype: torch.dtype) -> bool:
 
 def merged(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     """What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU."""
-    return F.linear(x, _merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))
+    return F.linear(x, merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))
 
 
-def _merge(frozen: Tensor, b: Tensor, a: Tensor, dtype: torch.dtype) -> Tensor:
-    d_out, d_in = frozen.shape
-    out, tile = torch.empty_like(frozen, dtype=dtype), 64
-    merge_kernel[(triton.cdiv(d_out, tile) * triton.cdiv(d_in, tile),)](
-        out, frozen, b, a, d_out, d_in, *out.stride(), *frozen.stride(), *b.stride(), *a.stride(),
-        RANK=len(a), TILE=tile, STEP=32, num_warps=4, num_stages=2,
-    )  # fmt: skip
+def merge(frozen: Tensor, b: Tensor, a: Tensor, dtype: torch.dtype) -> Tensor:
+    """W' + BA in `dtype`, laid out as W' is."""
+    out = torch.empty_like(frozen, dtype=dtype)
+    launch = _merge_launch(out.device, out.shape, b.shape[1], out.stride(), frozen.stride(), b.stride(), a.stride())
+    launch(out=out, frozen=frozen, b=b, a=a)
     return out
 
 
+@lru_cache(256)
+def _merge_launch(device: torch.device, shape: torch.Size, rank: int, *of_each: tuple[int, ...]) -> Launch:
+    (d_out, d_in), tile = shape, 64
+    return Launch(
+        merge_kernel, (triton.cdiv(d_out, tile) * triton.cdiv(d_in, tile),),
+        d_out=d_out, d_in=d_in, **strides("out frozen b a", *of_each),
+        RANK=rank, TILE=tile, STEP=32, num_warps=4, num_stages=2,
+    )  # fmt: skip
+
+
 def fused(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
-    (d_out, d_in), rank = frozen.shape, len(a)
-    wide = len(x) > _FEW_TOKENS and _has_wide_tiles(rank, x.dtype)
-    y, (tokens, outs, warps) = x.new_empty(len(x), d_out), (64, _WIDE_OUTS, 8) if wide else (16, 32, 4)
+    y, size = x.new_empty(x.shape[0], b.shape[0]), max(x.itemsize, a.itemsize, frozen.itemsize)
+    launch = _fused_launch(
+        x.device, x.dtype, size, x.shape, b.shape, x.stride(), frozen.stride(), b.stride(), a.stride()
+    )
+    launch(y=y, x=x, frozen=frozen, b=b, a=a, bias=None if bias is None else bias.contiguous())
+    return y
+
+
+@lru_cache(256)
+def _fused_launch(
+    device: torch.device, dtype: torch.dtype, itemsize: int, x_shape: torch.Size, b_shape: torch.Size,
+    *of_each: tuple[int, ...],
+) -> Launch:  # fmt: skip
+    (n_tokens, d_in), (d_out, rank) = x_shape, b_shape
+    wide = n_tokens > _FEW_TOKENS and _has_wide_tiles(rank, dtype)
+    tokens, outs, warps = (64, _WIDE_OUTS, 8) if wide else (16, 32, 4)
     ranks = max(16, triton.next_power_of_2(rank))
     # A step's tile of A or W' stays within 16 KB, so that three stages fit the shared memory of any Ampere GPU.
-    step = min(64, 16384 // (max(ranks, outs) * max(x.element_size(), a.element_size(), frozen.element_size())))
-    fused_kernel[triton.cdiv(d_out, outs), triton.cdiv(len(x), tokens)](
-        y, x, frozen, b, a, bias, len(x), d_out, rank,
-        *x.stride(), *frozen.stride(), *b.stride(), *a.stride(), 0 if bias is None else bias.stride(0),
+    step = min(64, 16384 // (max(ranks, outs) * itemsize))
+    return Launch(
+        fused_kernel, (triton.cdiv(d_out, outs) * triton.cdiv(n_tokens, tokens),),
+        n_tokens=n_tokens, d_out=d_out, rank=rank, **strides("x frozen b a", *of_each),
         D_IN=d_in, RANKS=ranks, TOKENS=tokens, OUTS=outs, STEP=step, num_warps=warps, num_stages=3,
     )  # fmt: skip
-    return y

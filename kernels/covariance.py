@@ -1,20 +1,51 @@
 """Streaming XᵀX and YᵀX with fp32 sums.
 
-The output has few tiles and the rows are many, so the rows are split among programs. Partial tiles go to a workspace
-and are added in a fixed order: there are no atomics, and repeats are bit-identical.
+Tensor cores multiply half precision only. So fp32 rows are first cut into three bf16 parts that add up to them exactly,
+and the six largest of the nine products of parts are summed. The other three are below fp32's rounding.
+
+Tiles that fill whole waves of multiprocessors each go to one program. The rows of the remaining tiles are split among
+programs, whose partial sums are added in a fixed order: there are no atomics, and repeats are bit-identical.
 """
+
+from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 import triton
 import triton.language as tl
-from ckpd_fast.kernels.tiles import dot, load, processors, span
+from ckpd_fast.kernels.tiles import Launch, load, processors, span, strides
 from torch import Tensor
 from triton.language import tensor
 
 _TILE = 128
-_MIN_ROWS_A_SPLIT = 256
-# A tensor core's accumulator rounds toward zero, so a long sum in it comes out low. It is emptied this often.
-_ROWS_A_RUN = 256
+_MIN_ROWS_PER_SPLIT = 256
+TUNE = {1: dict(ROWS=64, FLUSH=8, MODE=0, num_warps=8, num_stages=3), 3: dict(ROWS=32, FLUSH=1, MODE=2, num_warps=8, num_stages=3)}
+_REDUCE = 16
+
+
+@triton.jit
+def _leading_bits(values: tensor) -> tensor:
+    """As much of each fp32 value as bf16 holds."""
+    return (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["n_rows", "rows_per_image"])
+def parts_kernel(
+    parts: tensor, x: tensor, scale: tensor, n_rows: tensor, rows_per_image: tensor, width: tensor,
+    stride_x_row: tensor, stride_x_column: tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of scale · x, as parts (rows, 3, width) with the largest first."""
+    across = tl.cdiv(width, COLUMNS)
+    rows, columns = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
+    rest = load(x, stride_x_row, stride_x_column, rows, columns, n_rows, width).to(tl.float32)
+    if scale is not None:
+        rest *= tl.load(scale + rows // rows_per_image, rows < n_rows, other=0.0)[:, None]
+    inside = (rows[:, None] < n_rows) & (columns[None, :] < width)
+    for index in tl.static_range(3):
+        part = _leading_bits(rest)
+        tl.store(parts + (3 * rows[:, None] + index) * width + columns[None, :], part, inside)
+        rest -= part
 
 
 @triton.jit
@@ -34,84 +65,101 @@ def _position(tile: tensor, d_in: tensor, SYMMETRIC: tl.constexpr, TILE: tl.cons
 
 @triton.jit
 def _add(
-    out: tensor, out_0: tensor, out_1: tensor, values: tensor, outs: tensor, ins: tensor, d_out: tensor, d_in: tensor,
-    mirror: tensor,
+    out: tensor, stride_row: tensor, stride_column: tensor, values: tensor, outs: tensor, ins: tensor, d_out: tensor,
+    d_in: tensor, mirror: tensor,
 ) -> None:  # fmt: skip
     """Add a block to `out`, and its transpose too if `mirror`."""
     inside = (outs[:, None] < d_out) & (ins[None, :] < d_in)
-    here = out + outs[:, None] * out_0 + ins[None, :] * out_1
+    here = out + outs[:, None] * stride_row + ins[None, :] * stride_column
     tl.store(here, tl.load(here, inside) + values, inside)
     if mirror:
-        there = out + outs[:, None] * out_1 + ins[None, :] * out_0
+        there = out + outs[:, None] * stride_column + ins[None, :] * stride_row
         tl.store(there, tl.load(there, inside) + values, inside)
 
 
 @triton.jit
-def _factors(scale: tensor, rows: tensor, n_rows: tensor, rows_an_image: tensor) -> tensor:
-    """In fp32: a scaled value that was rounded to half precision again would lose bits, or overflow."""
-    return tl.load(scale + rows.to(tl.int32) // rows_an_image, rows < n_rows, other=0.0)
+def _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, sy0, sy1, sx0, sx1, run, PARTS: tl.constexpr, ROWS: tl.constexpr, TMA: tl.constexpr):
+    if TMA:
+        y0, x0 = y.load([row, i * 128]).T, x.load([row, j * 128])
+        if PARTS == 3:
+            y1, x1 = y.load([row, d_out + i * 128]).T, x.load([row, d_in + j * 128])
+            y2, x2 = y.load([row, 2 * d_out + i * 128]).T, x.load([row, 2 * d_in + j * 128])
+    else:
+        rows = row + tl.arange(0, ROWS).to(tl.int64)
+        y0, x0 = load(y, sy1, sy0, outs, rows, d_out, n_rows), load(x, sx0, sx1, rows, ins, n_rows, d_in)
+        if PARTS == 3:
+            y1, x1 = load(y + d_out, sy1, sy0, outs, rows, d_out, n_rows), load(x + d_in, sx0, sx1, rows, ins, n_rows, d_in)
+            y2, x2 = load(y + 2 * d_out, sy1, sy0, outs, rows, d_out, n_rows), load(x + 2 * d_in, sx0, sx1, rows, ins, n_rows, d_in)
+    if PARTS == 3:
+        run = tl.dot(y0, x2, run)
+        run = tl.dot(y2, x0, run)
+        run = tl.dot(y1, x1, run)
+        run = tl.dot(y0, x1, run)
+        run = tl.dot(y1, x0, run)
+    return tl.dot(y0, x0, run)
 
 
-@triton.jit(do_not_specialize=["n_rows", "rows_an_image", "steps", "tiles"])
+@triton.jit(do_not_specialize=["n_rows", "whole_tiles", "split_tiles", "rows_per_split"])
 def product_kernel(
-    out: tensor, partial: tensor, squares: tensor, y: tensor, x: tensor, scale: tensor,
-    n_rows: tensor, rows_an_image: tensor, steps: tensor, tiles: tensor, d_out: tensor, d_in: tensor,
-    out_0: tensor, out_1: tensor, y_0: tensor, y_1: tensor, x_0: tensor, x_1: tensor,
-    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, RUN_STEPS: tl.constexpr,
+    out: tensor, partial: tensor, y: tensor, x: tensor,
+    n_rows: tensor, whole_tiles: tensor, split_tiles: tensor, rows_per_split: tensor, d_out: tensor, d_in: tensor,
+    stride_out_row: tensor, stride_out_column: tensor, stride_y_row: tensor, stride_y_column: tensor,
+    stride_x_row: tensor, stride_x_column: tensor,
+    SYMMETRIC: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, FLUSH: tl.constexpr,
+    MODE: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of yᵀx over one split of the rows. Programs past the last tile sum the squares of a strip of x."""
-    tile, split = tl.program_id(0), tl.program_id(1)
-    first = split.to(tl.int64) * steps * ROWS + tl.arange(0, ROWS)
-    if tile < tiles:
-        i, j = _position(tile, d_in, SYMMETRIC, TILE)
-        outs, ins = span(i, TILE), span(j, TILE)
-        total = tl.zeros((TILE, TILE), tl.float32)
-        run = tl.zeros((TILE, TILE), tl.float32)
-        for step in range(steps):
-            rows = first + step * ROWS
-            # Loaded already transposed: `tl.trans` would keep the loop from using asynchronous copies.
-            left, right = load(y, y_1, y_0, outs, rows, d_out, n_rows), load(x, x_0, x_1, rows, ins, n_rows, d_in)
-            if scale is not None:
-                factors = _factors(scale, rows, n_rows, rows_an_image)
-                left, right = left.to(tl.float32) * factors[None, :], right.to(tl.float32) * factors[:, None]
-            if left.dtype == right.dtype and left.dtype != tl.float32:
-                run = dot(left, right, run)
-                if (step + 1) % RUN_STEPS == 0:
-                    total += run
-                    run = tl.zeros((TILE, TILE), tl.float32)
-            else:
-                total = dot(left, right, total)  # three TF32 products start from zero, and are added apart
-        total += run
-        if partial is None:
-            _add(out, out_0, out_1, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
-        else:
-            within = tl.arange(0, TILE)
-            tl.store(partial + ((split * tiles + tile) * TILE + within[:, None]) * TILE + within[None, :], total)
-    elif squares is not None:
-        strip = span(tile - tiles, TILE)
-        sums = tl.zeros((ROWS, TILE), tl.float32)
-        for step in range(steps):
-            rows = first + step * ROWS
-            values = load(x, x_0, x_1, rows, strip, n_rows, d_in).to(tl.float32)
-            if scale is not None:
-                values *= _factors(scale, rows, n_rows, rows_an_image)[:, None]
-            sums += values * values
-        tl.store(squares + (tile - tiles) * tl.num_programs(1) + split, tl.sum(sums))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def reduce_kernel(
-    out: tensor, partial: tensor, splits: tensor, d_out: tensor, d_in: tensor, out_0: tensor, out_1: tensor,
-    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Add ROWS rows of one tile's partial sums to `out`."""
-    tile, tiles = tl.program_id(0), tl.num_programs(0)
-    rows, columns = span(tl.program_id(1), ROWS), tl.arange(0, TILE)
-    total = tl.zeros((ROWS, TILE), tl.float32)
-    for split in range(splits):
-        total += tl.load(partial + ((split * tiles + tile) * TILE + rows[:, None]) * TILE + columns[None, :])
+    """One tile of yᵀx, over all rows or over one split of them."""
+    tile, begin, end = tl.program_id(0), 0, n_rows
+    piece = tile - whole_tiles
+    if piece >= 0:
+        tile, begin = whole_tiles + piece % split_tiles, piece // split_tiles * rows_per_split
+        end = tl.minimum(begin + rows_per_split, n_rows)
     i, j = _position(tile, d_in, SYMMETRIC, TILE)
-    _add(out, out_0, out_1, total, i * TILE + rows, span(j, TILE), d_out, d_in, SYMMETRIC and i != j)
+    outs, ins = span(i, TILE), span(j, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    if MODE == 0:
+        for first in range(begin, end, FLUSH * ROWS):
+            run = tl.zeros((TILE, TILE), tl.float32)
+            for row in range(first, tl.minimum(first + FLUSH * ROWS, end), ROWS):
+                run = _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+            total += run
+    elif MODE == 1:
+        for first in tl.range(begin, end, FLUSH * ROWS, flatten=True):
+            run = tl.zeros((TILE, TILE), tl.float32)
+            for step in range(FLUSH):
+                run = _step(y, x, first + step * ROWS, end, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+            total += run
+    elif MODE == 2:
+        for first in range(begin, end, FLUSH * ROWS):
+            run = tl.zeros((TILE, TILE), tl.float32)
+            for step in tl.static_range(FLUSH):
+                run = _step(y, x, first + step * ROWS, end, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+            total = tl.fma(run, 1.0, total)
+    else:
+        for row in range(begin, end, ROWS):
+            total = _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, total, PARTS, ROWS, TMA)
+    if piece < 0:
+        _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
+    else:
+        within = tl.arange(0, TILE)
+        tl.store(partial + (piece * TILE + within[:, None]) * TILE + within[None, :], total)
+
+
+@triton.jit(do_not_specialize=["splits", "whole_tiles"])
+def reduce_kernel(
+    out: tensor, partial: tensor, splits: tensor, whole_tiles: tensor, d_out: tensor, d_in: tensor,
+    stride_out_row: tensor, stride_out_column: tensor,
+    SYMMETRIC: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add one square block of a split tile's partial sums to `out`."""
+    tile, tiles = tl.program_id(0), tl.num_programs(0)
+    rows, columns = span(tl.program_id(1), BLOCK), span(tl.program_id(2), BLOCK)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for split in tl.range(splits, loop_unroll_factor=3):
+        total += tl.load(partial + ((split * tiles + tile) * TILE + rows[:, None]) * TILE + columns[None, :])
+    i, j = _position(whole_tiles + tile, d_in, SYMMETRIC, TILE)
+    outs, ins = i * TILE + rows, j * TILE + columns
+    _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
 
 
 def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None) -> None:
@@ -119,33 +167,73 @@ def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: T
 
     Without `sumsq`, `y` must be `x`, and only one triangle of tiles is computed.
     """
-    (n_rows, d_out), d_in = y.shape, x.shape[1]
-    symmetric = sumsq is None
-    strips = triton.cdiv(d_in, _TILE)
-    tiles = strips * (strips + 1) // 2 if symmetric else triton.cdiv(d_out, _TILE) * strips
-    half = scale is None and x.dtype == y.dtype != torch.float32
-    rows = 32 if half else 16
-    # A program needs a processor's registers alone.
-    splits = _splits(tiles, n_rows, processors(x.device))
-    partial = out.new_empty(splits, tiles, _TILE, _TILE) if splits > 1 else None
-    squares = None if symmetric else out.new_empty(strips, splits)
-    product_kernel[tiles if symmetric else tiles + strips, splits](
-        out, partial, squares, y, x, None if scale is None else scale.contiguous(),
-        n_rows, 1 if scale is None else n_rows // len(scale), triton.cdiv(n_rows, splits * rows), tiles, d_out, d_in,
-        *out.stride(), *y.stride(), *x.stride(),
-        SYMMETRIC=symmetric, TILE=_TILE, ROWS=rows, RUN_STEPS=_ROWS_A_RUN // rows,
-        num_warps=8, num_stages=4 if half else 3,
+    symmetric, n_rows = sumsq is None, x.shape[0]
+    if sumsq is not None:
+        norms = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
+        norms = norms if scale is None else norms.view(len(scale), -1) * scale[:, None]
+        sumsq += norms.square().sum()
+    parts = 1 if scale is None and x.dtype == y.dtype != torch.float32 else 3
+    if parts == 3:
+        x = _in_parts(x, scale)
+        y = x if symmetric else _in_parts(y, scale)
+    plan = _plan(x.device, n_rows, out.shape, out.stride(), y.stride(), x.stride(), symmetric, parts)
+    partial = out.new_empty(plan.partial_floats)
+    plan.product(out=out, partial=partial, y=y, x=x)
+    if plan.reduce:
+        plan.reduce(out=out, partial=partial)
+
+
+def _in_parts(x: Tensor, scale: Tensor | None) -> Tensor:
+    # The interpreter gets bf16 wrong, and fp32 holds the same values.
+    dtype = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
+    parts = x.new_empty(x.shape[0], 3 * x.shape[1], dtype=dtype)
+    launch = _parts_launch(x.device, x.shape, x.stride(), 1 if scale is None else len(scale))
+    launch(parts=parts, x=x, scale=None if scale is None else scale.contiguous())
+    return parts
+
+
+@lru_cache(256)
+def _parts_launch(device: torch.device, shape: torch.Size, of_x: tuple[int, ...], images: int) -> Launch:
+    (n_rows, width), rows, columns = shape, 32, 128
+    return Launch(
+        parts_kernel, (triton.cdiv(n_rows, rows) * triton.cdiv(width, columns),),
+        n_rows=n_rows, rows_per_image=n_rows // images, width=width, **strides("x", of_x), ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
-    if partial is not None:
-        reduce_kernel[tiles, _TILE // 32](
-            out, partial, splits, d_out, d_in, *out.stride(), SYMMETRIC=symmetric, TILE=_TILE, ROWS=32
-        )
-    if sumsq is not None and squares is not None:
-        sumsq += squares.sum()
+
+
+@dataclass(frozen=True)
+class _Plan:
+    product: Launch
+    reduce: Launch | None
+    partial_floats: int
+
+
+@lru_cache(256)
+def _plan(
+    device: torch.device, n_rows: int, shape: torch.Size, of_out: tuple[int, ...], of_y: tuple[int, ...],
+    of_x: tuple[int, ...], symmetric: bool, parts: int,
+) -> _Plan:  # fmt: skip
+    (d_out, d_in), tune = shape, TUNE[parts]
+    across = triton.cdiv(d_in, _TILE)
+    tiles = across * (across + 1) // 2 if symmetric else triton.cdiv(d_out, _TILE) * across
+    # A program needs a multiprocessor's registers alone.
+    slots = processors(device) * tune.get("per", 1)
+    splits = _splits(tiles % slots, n_rows, slots)
+    split_tiles = tiles % slots if splits > 1 else 0
+    common = {"whole_tiles": tiles - split_tiles, "d_out": d_out, "d_in": d_in, **strides("out", of_out)}
+    common |= {"SYMMETRIC": symmetric, "TILE": _TILE}
+    unit = tune["ROWS"] * (tune["FLUSH"] if tune["MODE"] in (1, 2) else 1)
+    product = Launch(
+        product_kernel, (tiles + split_tiles * (splits - 1),),
+        n_rows=n_rows, split_tiles=split_tiles, rows_per_split=triton.cdiv(n_rows, splits * unit) * unit,
+        **strides("y", of_y), **strides("x", of_x), **common, PARTS=parts, **({"TMA": False} | {k: v for k, v in tune.items() if k != "per"}),
+    )  # fmt: skip
+    reduce = Launch(reduce_kernel, (split_tiles, _TILE // 32, _TILE // 32), splits=splits, BLOCK=32, **common)
+    return _Plan(product, reduce if split_tiles else None, splits * split_tiles * _TILE**2)
 
 
 def _splits(tiles: int, n_rows: int, slots: int) -> int:
     """The count of row splits that finishes soonest, when `slots` programs run at once."""
-    most = max(1, min(n_rows // _MIN_ROWS_A_SPLIT, 4 * slots // tiles, 16))
+    most = max(1, min(n_rows // _MIN_ROWS_PER_SPLIT, 4 * slots // max(tiles, 1), 32))
     # Writing a partial tile and reading it back is counted as one more minimal split of rows.
-    return min(range(1, most + 1), key=lambda n: -(-tiles * n // slots) * (n_rows / n + _MIN_ROWS_A_SPLIT))
+    return min(range(1, most + 1), key=lambda n: -(-tiles * n // slots) * (n_rows / n + _MIN_ROWS_PER_SPLIT))

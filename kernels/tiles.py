@@ -1,10 +1,12 @@
-"""Tile loads and products that the kernels share."""
+"""Tile loads and products that the kernels share, and their launcher."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import tensor
 
 
@@ -16,12 +18,12 @@ def span(block: tensor, SIZE: tl.constexpr) -> tensor:
 
 @triton.jit
 def load(
-    matrix: tensor, stride_0: tensor, stride_1: tensor, rows: tensor, columns: tensor, n_rows: tensor,
+    matrix: tensor, stride_row: tensor, stride_column: tensor, rows: tensor, columns: tensor, n_rows: tensor,
     n_columns: tensor,
 ) -> tensor:  # fmt: skip
     """A tile of a strided matrix, zero outside it."""
     inside = (rows[:, None] < n_rows) & (columns[None, :] < n_columns)
-    return tl.load(matrix + rows[:, None] * stride_0 + columns[None, :] * stride_1, inside, other=0.0)
+    return tl.load(matrix + rows[:, None] * stride_row + columns[None, :] * stride_column, inside, other=0.0)
 
 
 @triton.jit
@@ -39,3 +41,33 @@ def dot(left: tensor, right: tensor, total: tensor) -> tensor:
 def processors(device: torch.device) -> int:
     """The device's count of multiprocessors. The interpreter plans its launches as for an A100."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 108
+
+
+def strides(names: str, *of_each: tuple[int, ...]) -> dict[str, int]:
+    """The strides of the named matrices, as a kernel's keyword arguments."""
+    return {
+        f"stride_{name}_{axis}": stride
+        for name, pair in zip(names.split(), of_each, strict=True)
+        for axis, stride in zip(("row", "column"), pair, strict=True)
+    }
+
+
+class Launch:
+    """A kernel on one device, with its grid and all its arguments fixed but the tensors.
+
+    Triton inspects every argument of every launch to find the compiled code, which takes the host longer than these
+    kernels take the GPU. Only the tensors change here, so only their dtypes and alignment are inspected.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
+        self._kernel, self._grid, self._fixed = kernel, (*grid, 1, 1)[:3], fixed
+        self._in_order = {name: fixed.get(name) for name in kernel.arg_names}
+        self._compiled: dict[object, Any] = {}
+
+    def __call__(self, **tensors: Tensor | None) -> None:
+        key = tuple(x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors.values())
+        if run := self._compiled.get(key):
+            run(*(self._in_order | tensors).values())
+        # The interpreter compiles nothing, and returns None.
+        elif compiled := self._kernel[self._grid](**tensors, **self._fixed):
+            self._compiled[key] = compiled[self._grid]

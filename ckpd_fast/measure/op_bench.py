@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckpd_fast.measure.environment import describe
 from ckpd_fast.measure.op_workloads import WORKLOADS, Workload
-from ckpd_fast.measure.timing import Contender
+from ckpd_fast.measure.timing import Contender, race
 from ckpd_fast.ops.backends import REFERENCE, Unavailable, recording
 from ckpd_fast.ops.probe import relative_error
 from ckpd_fast.ops.selfcheck import TOLERANCES, matmul_error
@@ -67,7 +67,7 @@ def _case(
         return torch.autograd.grad(call(*inputs), leaves, grad) if leaves else call(*inputs)
 
     calls = {"ours": partial(work.call, backend="auto"), "our PyTorch reference": partial(work.call, backend=REFERENCE)}
-    calls |= {name: call for name, call in work.peers.items() if name != "syrk" or device.type == "cpu"}  # type: ignore[misc]
+    calls |= work.peers  # type: ignore[arg-type]
     if op in _WITH_MAMBA:
         calls["mamba-ssm's kernel"] = partial(work.call, backend="mamba")
     contenders = {}
@@ -78,9 +78,7 @@ def _case(
         except Unavailable:
             continue
         contenders[name] = contender
-    for _ in range(rounds):
-        for contender in contenders.values():
-            contender.sample()
+    race(contenders.values(), rounds)
     return {
         "shape": sizes,
         "passes": "forward and backward" if leaves else "forward",

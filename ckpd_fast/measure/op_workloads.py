@@ -1,8 +1,9 @@
 """For each op: the names of its sizes, random inputs of such sizes, and what a user would call in its place."""
 
 from collections.abc import Callable, Mapping
+from ctypes import CDLL, byref, c_float, c_void_p
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -42,10 +43,26 @@ def _addmm(cov: Tensor, x: Tensor) -> Tensor:
 
 
 def _syrk(cov: Tensor, x: Tensor) -> Tensor:
-    """NumPy sees that both operands are one array, and computes a triangle."""
-    rows, sums = x.float().numpy(), cov.numpy()
-    sums += rows.T @ rows
+    """BLAS's product of one triangle, which exists for float32 only. PyTorch has no call for it."""
+    rows = x.float().contiguous()
+    if x.is_cuda:
+        # By columns, `rows` is xᵀ. cuBLAS leaves the other triangle as it was.
+        (count, width), one, lower, plain = x.shape, byref(c_float(1)), 0, 0
+        operands = one, c_void_p(rows.data_ptr()), width, one, c_void_p(cov.data_ptr()), width
+        handle = c_void_p(torch.cuda.current_blas_handle())
+        if status := _cublas().cublasSsyrk_v2(handle, lower, plain, width, count, *operands):
+            raise RuntimeError(f"cublasSsyrk failed with status {status}")
+    else:
+        # NumPy sees that both operands are one array.
+        array, sums = rows.numpy(), cov.numpy()
+        sums += array.T @ array
     return cov
+
+
+@cache
+def _cublas() -> CDLL:
+    """Importing torch has loaded it, so the bare name is found."""
+    return CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")
 
 
 def _scan(dtype: torch.dtype, batch: int, channels: int, length: int, states: int) -> list[Tensor]:

@@ -21,6 +21,18 @@ def needs_plain_pytorch(backend: str) -> bool:
     return _transformed()
 
 
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether nothing traces or intercepts this call, so that it may skip the dispatcher.
+
+    Entering a Python op costs the host tens of microseconds, as long as a GPU takes for the whole of a small call.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta for x in tensors)
+        and not (torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing() or _transformed())
+    )
+
+
 def refuse_derivative(op: str, *tensors: Tensor) -> None:
     """For ops without one, where a transform would otherwise report zeros."""
     if _transformed() and any(

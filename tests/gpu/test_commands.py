@@ -8,7 +8,7 @@ import torch
 
 from tests.tiny import write_classes
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(runs eagerly|failed its check|native kernels)")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(runs eagerly|failed its check|cuda library)")]
 SHORT = ["--set=base.steps=4", "--set=session.steps=4"]
 
 

@@ -36,8 +36,10 @@ def native(request, monkeypatch):
     return cpu
 
 
-@pytest.fixture
-def triton_device():
+@pytest.fixture(params=[pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hardware]), "cpu"])
+def triton_device(request):
     """A GPU, or else the CPU, where Triton's interpreter runs."""
     pytest.importorskip("triton")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton compiles for the GPU in this process")
+    return torch.device(request.param)

@@ -19,7 +19,9 @@ def _relabelled(tensor, kind):
 
 
 def on_host(value):
-    """A CUDA tensor as a CPU tensor of the same memory, and the CUDA device as the CPU. Lists are mapped."""
+    """A CUDA tensor as a CPU tensor of the same memory, and the CUDA device as the CPU. Containers are mapped."""
+    if isinstance(value, dict):
+        return {key: on_host(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [on_host(item) for item in value]
     if isinstance(value, torch.device):

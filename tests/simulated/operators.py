@@ -62,7 +62,7 @@ def _kernel(op):
 
     def kernel(*args, **kwargs):
         _check_devices(name, args, kwargs)
-        host_args, host_kwargs = on_host(args), {key: on_host(value) for key, value in kwargs.items()}
+        host_args, host_kwargs = on_host(args), on_host(kwargs)
 
         if name.startswith("bitwise_") and op._overloadname.startswith("Tensor"):
             host_args[1] = torch.as_tensor(host_args[1])  # the dispatcher has unwrapped a Python number

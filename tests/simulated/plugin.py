@@ -7,6 +7,7 @@ cannot be undone.
 
 import ctypes
 import os
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -36,6 +37,17 @@ class _Block(nullcontext):
         pass
 
 
+class _Event:
+    def __init__(self, **_):
+        pass
+
+    def record(self, _):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1e3 * (end.time - self.time)
+
+
 def _cloned(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
@@ -62,6 +74,7 @@ def _patch_torch():
     for name, value in constants.items():
         setattr(torch.cuda, name, lambda *_, value=value, **__: value)
     torch.cuda.Stream, torch.cuda.stream, torch.cuda.current_stream = _Block, lambda _: _Block(), lambda *_: _Block()
+    torch.cuda.Event = _Event
     torch.cuda.CUDAGraph, torch.cuda.default_generators = Graph, (torch.default_generator,)
     torch.cuda.is_current_stream_capturing = lambda: bool(stream.graph)
     torch.cuda.synchronize = lambda *_: stream.wait("synchronize")
@@ -92,7 +105,7 @@ def _patch_triton():
     run = InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
-        stream.launch(kernel.fn.__name__, lambda: run(kernel, *on_host(args), **kwargs))
+        stream.launch(kernel.fn.__name__, lambda: run(kernel, *on_host(args), **on_host(kwargs)))
 
     InterpretedFunction.run = launch
 

@@ -8,7 +8,7 @@ from ckpd_fast.ops.bridges import libraries, to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.covariance import blas, native, reference
 from ckpd_fast.ops.probe import fixed_inputs, relative_error
-from ckpd_fast.ops.tracing import refuse_derivative
+from ckpd_fast.ops.tracing import is_eager, refuse_derivative
 
 
 def _triton(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None) -> None:
@@ -36,7 +36,10 @@ def accumulate_covariance(cov: Tensor, x: Tensor, *, scale: Tensor | None = None
     _check({"x": x}, {"cov": cov}, scale)
     check_shape("cov", cov, rows=x.shape[-1], columns=x.shape[-1])
     with torch.no_grad():
-        _covariance(cov, x, scale, backend)
+        if is_eager(cov, x):
+            _accumulate(COVARIANCE, cov, None, x, x, scale, backend)
+        else:
+            _covariance(cov, x, scale, backend)
 
 
 def accumulate_cross(
@@ -53,7 +56,10 @@ def accumulate_cross(
     check_shape("cross", cross, d_out=y.shape[-1], d_in=x.shape[-1])
     check_shape("sumsq", sumsq)
     with torch.no_grad():
-        _cross(cross, sumsq, y, x, scale, backend)
+        if is_eager(cross, y, x):
+            _accumulate(CROSS, cross, sumsq, y, x, scale, backend)
+        else:
+            _cross(cross, sumsq, y, x, scale, backend)
 
 
 def _check(inputs: dict[str, Tensor], sums: dict[str, Tensor], scale: Tensor | None) -> None:
@@ -80,6 +86,7 @@ def _accumulate(
         rows = x.reshape(-1, x.shape[-1])
         with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
             accumulate(out, sumsq, rows if sumsq is None else y.reshape(-1, y.shape[-1]), rows, scale)
+        torch.autograd.graph.increment_version([out] if sumsq is None else [out, sumsq])
 
 
 @torch.library.custom_op("ckpd_fast::accumulate_covariance", mutates_args=("cov",))

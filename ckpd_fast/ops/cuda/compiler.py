@@ -1,14 +1,10 @@
 """From a kernel's source to machine code, by NVRTC, through a cache on disk."""
 
-import ctypes
 import hashlib
 import os
 from contextlib import suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
-from functools import cache
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from ckpd_fast.files import replacing
 
@@ -16,45 +12,38 @@ _PACKAGE = Path(__file__).parents[2]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 
-@cache
-def _nvrtc() -> ctypes.CDLL:
-    """Importing torch has loaded it, so the bare name is found."""
-    if not torch.version.cuda:
-        raise OSError("this build of PyTorch has no NVRTC")
-    library = ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}")
-    library.nvrtcGetErrorString.restype = c_char_p
-    return library
+def _call(name: str, *arguments: object) -> list[Any]:
+    """The results of an NVRTC function. PyTorch's CUDA builds bring both the library and `cuda-bindings`."""
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise OSError(f"NVRTC needs the package cuda-bindings ({error})") from error
+    status, *results = getattr(nvrtc, f"nvrtc{name}")(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"nvrtc{name} failed with {status.name}")
+    return results
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_nvrtc(), f"nvrtc{name}")(*arguments):
-        raise RuntimeError(f"nvrtc{name} failed with {_nvrtc().nvrtcGetErrorString(status).decode()}")
-
-
-def _fetch(program: c_void_p, part: str) -> bytes:
-    size = c_size_t()
-    _call(f"Get{part}Size", program, byref(size))
-    content = ctypes.create_string_buffer(size.value)
+def _fetch(program: object, part: str) -> bytes:
+    content = bytearray(*_call(f"Get{part}Size", program))
     _call(f"Get{part}", program, content)
-    return content.raw
+    return bytes(content)
 
 
 def version() -> str:
-    major, minor = c_int(), c_int()
-    _call("Version", byref(major), byref(minor))
-    return f"{major.value}.{minor.value}"
+    return "{}.{}".format(*_call("Version"))
 
 
 def _compile(source: str, options: list[str]) -> bytes:
-    program, flags = c_void_p(), [os.fsencode(option) for option in (*options, f"--include-path={SOURCES}")]
-    _call("CreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    flags = [os.fsencode(option) for option in (*options, f"--include-path={SOURCES}")]
+    (program,) = _call("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
     try:
-        _call("CompileProgram", program, len(flags), (c_char_p * len(flags))(*flags))
+        _call("CompileProgram", program, len(flags), flags)
         return _fetch(program, "CUBIN")
     except RuntimeError as error:
         raise RuntimeError(f"{error}: {_fetch(program, 'ProgramLog')[:-1].decode(errors='replace')}") from None
     finally:
-        _call("DestroyProgram", byref(program))
+        _call("DestroyProgram", program)
 
 
 def machine_code(source: str, architecture: int) -> bytes:

@@ -1,4 +1,8 @@
-"""Loads and launches kernels through CUDA's driver, in the context that PyTorch uses."""
+"""Loads and launches kernels through CUDA's driver, in the context that PyTorch uses.
+
+The library is an argument, so that the tests can run this code on a stand-in for the driver. `cuda-bindings` takes
+the process's own `libcuda`, which a stand-in cannot replace once PyTorch has loaded it.
+"""
 
 import ctypes
 import threading
