@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,11 +25,27 @@ _DRAFTS = ".ckpd-drafts"
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """A folder beside `path` for drafts of it. All that libraries leave there is ours, and goes when the block ends."""
+    """A folder beside `path` for drafts of it. All that libraries leave there is ours, and goes when the block ends.
+
+    The drafts that killed writers have left beside `path` go first. Those of writers that still run are locked.
+    """
+    from filelock import FileLock
+
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(_DRAFTS, ".", path.parent) as scratch:
-            yield Path(scratch)
+        # `work` is made under the lock, so an unlocked one has no writer.
+        for work in list(path.parent.glob(f".*{_DRAFTS}/work")):
+            with suppress(OSError, NotImplementedError):
+                with FileLock(work.with_name("lock"), timeout=0):
+                    shutil.rmtree(work, ignore_errors=True)
+                shutil.rmtree(work.parent)
+        scratch = tempfile.TemporaryDirectory(_DRAFTS, ".", path.parent, ignore_cleanup_errors=True)
+        with scratch, ExitStack() as held:
+            with suppress(OSError, NotImplementedError):  # some file systems have no locks
+                held.enter_context(FileLock(Path(scratch.name, "lock")))
+            (work := Path(scratch.name, "work")).mkdir()
+            held.callback(shutil.rmtree, work, ignore_errors=True)
+            yield work
     except (SafetensorError, OSError) as error:
         raise OSError(f"cannot write {path}: {error}") from error
 
@@ -62,11 +78,22 @@ def check_name(path: PathLike) -> None:
 
 def kind_of(path: Path) -> str | None:
     """The kind of a safetensors file of ours; None for any other file."""
+    return _metadata(path).get("kind")
+
+
+def header_of(path: Path, kind: str) -> dict[str, Any] | None:
+    """The header of a safetensors file of ours, without its tensors; None for a file of any other kind."""
+    metadata = _metadata(path)
+    with damage_named(path):
+        return json.loads(metadata["header"]) if metadata.get("kind") == kind else None
+
+
+def _metadata(path: Path) -> dict[str, str]:
     try:
         with safe_open(path, "np") as file:
-            return (file.metadata() or {}).get("kind")
+            return file.metadata() or {}
     except (SafetensorError, OSError):
-        return None
+        return {}
 
 
 @contextmanager

@@ -3,18 +3,16 @@
 import statistics
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ckpd_fast import files, runtime
-from ckpd_fast.config.loading import checked
 from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import differences
 from ckpd_fast.data.benchmark import Benchmark, load_benchmark
 from ckpd_fast.data.decoding import check_readable
-from ckpd_fast.data.pixels import digest_of
 from ckpd_fast.events import Callback, Reporter
+from ckpd_fast.experiments import resuming
 from ckpd_fast.experiments.cost import inference_cost
 from ckpd_fast.experiments.held_out import HeldOut
 from ckpd_fast.inference.scoring import Evaluation
@@ -57,6 +55,7 @@ def run(
         check_readable([sample for shots in benchmark.sessions[1:] for sample in shots])
     with model_folder.claimed(out / "model"):
         draft = out / _REPLACEMENT
+        runtime.on_leader(lambda: _clear_leftovers(out, draft))
         pending = runtime.on_leader(lambda: _scored(draft) or model_folder.holds_checkpoint(draft / "model"))
         earlier = runtime.on_leader(lambda: _scored(out))
         going_on = continues(out / "model", resume=resume, overwrite=overwrite, results=earlier)
@@ -64,7 +63,8 @@ def run(
         if not ((pending and resume) or (holds_work and not going_on)):
             return _run(config, benchmark, out, going_on, base_run, callback)
         # The earlier run stays until its replacement is complete.
-        results = _run(config, benchmark, draft, bool(pending and resume), base_run, callback)
+        with model_folder.claimed(draft / "model"):
+            results = _run(config, benchmark, draft, bool(pending and resume), base_run, callback)
         model_folder.save(model_folder.load(draft / "model", "cpu"), out / "model", overwrite=True)
         model_folder.drop_checkpoint(out / "model")
         runtime.on_leader(lambda: _promote(draft, out))
@@ -81,9 +81,17 @@ def _scored(out: Path) -> Path | None:
 
 def _promote(draft: Path, out: Path) -> None:
     (draft / RESULTS).replace(out / RESULTS)
-    model_folder.remove(draft / "model")
-    with suppress(OSError):
-        draft.rmdir()
+    _clear_leftovers(out, draft)
+
+
+def _clear_leftovers(out: Path, draft: Path) -> None:
+    """A replacement without results has either taken the run's place or never begun."""
+    files.remove_drafts(out)
+    files.remove_drafts(draft)
+    if not (draft / RESULTS).exists():
+        model_folder.remove(draft / "model")
+        with suppress(OSError):
+            draft.rmdir()
 
 
 def _run(
@@ -91,9 +99,12 @@ def _run(
 ) -> Results:
     model = out / "model"
     with recording() as choices:
-        results = runtime.on_leader(lambda: _earlier_results(config, out)) if resume else None
+        results = runtime.on_leader(lambda: resuming.same_settings(read_results(out), config, out)) if resume else None
         resumed = results and runtime.on_leader(lambda: model_folder.holds_model(model))
         source = model if resumed else base_run and base_run / "model"
+        if not (results and results["complete"]):
+            scored = len(results["sessions"]) if results else 0
+            runtime.on_leader(lambda: resuming.check_model(out, source, config, benchmark, scored))
         state = (
             replace(model_folder.load(source, config.runtime.device), config=config)
             if source
@@ -108,7 +119,7 @@ def _run(
             runtime.on_leader(lambda: model_folder.remove(model) if model_folder.holds_model(model) else None)
             results = _header(config, state, benchmark) | {"scored_digest": held_out.digest}
         else:
-            _check_same_data(out, results, state, benchmark, held_out)
+            resuming.check_images(out, results, state, benchmark, held_out)
         if results["complete"]:
             return results
         if base_run and not results["sessions"]:
@@ -145,36 +156,6 @@ def _run(
         results |= {"cost": inference_cost(state.classifier), "complete": True}
         write()
         return results
-
-
-def _earlier_results(config: Config, out: Path) -> Results:
-    results = read_results(out)
-    changed = differences(checked(results["config"], str(out)).model_dump(), config.model_dump())
-    if changed := [key for key in changed if not key.startswith(("runtime.", "data.root", "data.splits", "data.then"))]:
-        raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
-    return results
-
-
-def _check_same_data(out: Path, results: Results, state: State, benchmark: Benchmark, held_out: HeldOut) -> None:
-    """A session that is not learned yet may change freely, and its checkpoint knows its own images."""
-    prepare = state.classifier.backbone.preprocess
-    changed = [
-        f"the training images of session {index}"
-        for index, record in enumerate(state.history)
-        if index >= len(benchmark.sessions) or record["digest"] != digest_of(benchmark.sessions[index], prepare)
-    ]
-    # Results of the first release have no digest of these, only their counts.
-    counts = list(accumulate(map(len, benchmark.held_out)))[: len(results["sessions"])]
-    recounted = counts != [record["scored_images"] for record in results["sessions"]]
-    if results["sessions"] and (recounted or results.get("scored_digest", held_out.digest) != held_out.digest):
-        changed.append("the scoring images")
-    if results["sessions"] and results["planned_sessions"] != len(benchmark.sessions):
-        changed.append("the number of sessions")
-    if changed:
-        raise ValueError(
-            f"{out} cannot be resumed: {', '.join(changed)} changed. Restore them, or pass --overwrite alone"
-        )
-    results["scored_digest"] = held_out.digest
 
 
 def _header(config: Config, state: State, benchmark: Benchmark) -> Results:

@@ -24,6 +24,8 @@ class Checkpoint:
     """Of the parameters' names, which a library's next version may order differently."""
     extras: tuple[Tensor, ...] = ()
     """Other tensors that the steps change in place."""
+    base: bool = False
+    """Whether the session is a base session, which does not build on the model beside the file."""
 
     def check(self) -> None:
         """Refuse, before any work, a file that is not ours to replace or that belongs to another session."""
@@ -47,7 +49,8 @@ class Checkpoint:
         tensors |= {f"extra/{index}": value for index, value in enumerate(self.extras)}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= files.prefixed(f"optimizer/{index}", state)
-        files.write(self.path, _KIND, {"identity": self.identity, "layout": self.layout, "step": step}, tensors)
+        header = {"identity": self.identity, "layout": self.layout, "step": step, "base": self.base}
+        files.write(self.path, _KIND, header, tensors)
 
     def restore(self, optimizer: Optimizer) -> int:
         """The number of steps already taken; 0 if there is nothing to resume."""

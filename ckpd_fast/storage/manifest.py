@@ -16,7 +16,11 @@ def holds_model(folder: Path) -> bool:
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    return files.kind_of(folder / CHECKPOINT) == "checkpoint"
+    return read_checkpoint_header(folder) is not None
+
+
+def read_checkpoint_header(folder: Path) -> dict[str, Any] | None:
+    return files.header_of(folder / CHECKPOINT, "checkpoint")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

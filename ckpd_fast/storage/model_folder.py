@@ -25,7 +25,14 @@ from ckpd_fast.models.backbones import BackboneSpec, Standalone, stands_alone
 from ckpd_fast.models.heads import HEADS
 from ckpd_fast.seeds import seeded
 from ckpd_fast.state import State, assemble, lineage
-from ckpd_fast.storage.manifest import CHECKPOINT, MANIFEST, holds_checkpoint, holds_model, read_manifest
+from ckpd_fast.storage.manifest import (
+    CHECKPOINT,
+    MANIFEST,
+    holds_checkpoint,
+    holds_model,
+    read_checkpoint_header,
+    read_manifest,
+)
 
 # While a save runs, it lists the weights files that are ours, so that the next one can clear up after a kill.
 _JOURNAL = ".saving"
@@ -45,13 +52,17 @@ def _lock(folder: Path) -> BaseFileLock:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold the lock through a whole command, and refuse at once if another writer has it."""
+    """Hold the lock through a whole command, and clear away what a killed one has left.
+
+    Refuses at once if another writer has the lock.
+    """
 
     def claim() -> None:
         try:
             stack.enter_context(lock(folder).acquire(timeout=0))
         except Timeout:
             raise FileExistsError(f"another process is writing to {folder}") from None
+        _clear_leftovers(folder)
 
     with ExitStack() as stack:
         fresh = not folder.exists()
@@ -59,8 +70,24 @@ def claimed(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if fresh and runtime.rank() == 0 and [path.name for path in folder.iterdir()] == [".lock"]:
+            if fresh and runtime.rank() == 0 and [path.name for path in folder.glob("*")] == [".lock"]:
                 remove(folder)
+
+
+def _clear_leftovers(folder: Path) -> None:
+    """Drafts, weights that a save has replaced or never finished, and the checkpoint of a session that is stored."""
+    files.remove_drafts(folder)
+    current = _current_weights(folder)
+    if holds_model(folder) and not current:
+        return  # A damaged manifest does not say which weights are the model's.
+    for name in _journal(folder) - current:
+        (folder / name).unlink(missing_ok=True)
+    (folder / _JOURNAL).unlink(missing_ok=True)
+    if current and (stopped := read_checkpoint_header(folder)):
+        # A base session's may be that of `train --overwrite`, whose session can have the stored one's name.
+        later = read_manifest(folder)["sessions"][1:]
+        if stopped.get("identity") in {record["id"] for record in later}:
+            (folder / CHECKPOINT).unlink()
 
 
 def save(state: State, folder: Path, overwrite: bool = False) -> None:
@@ -70,6 +97,7 @@ def save(state: State, folder: Path, overwrite: bool = False) -> None:
 
 def _save(state: State, folder: Path, overwrite: bool) -> None:
     with lock(folder):
+        _clear_leftovers(folder)
         if holds_model(folder) and overwrite and _is_foreign(folder / MANIFEST):
             raise FileExistsError(f"{folder / MANIFEST} is another program's file; save to another folder")
         if holds_model(folder) and not overwrite:
@@ -93,7 +121,6 @@ def _save(state: State, folder: Path, overwrite: bool) -> None:
             "sessions": state.history,
             "carried": list(carried),
         }
-        files.remove_drafts(folder)
         journal = _journal(folder) | _current_weights(folder) | {weights.name}
         files.write_text(folder / _JOURNAL, "\n".join(journal))
         try:
@@ -139,6 +166,7 @@ def load(folder: Path, device: str, scoring_only: bool = False) -> State:
 
 def _load(folder: Path, scoring_only: bool) -> State:
     manifest, tensors = _read(folder)
+    first_release = "classifier/memory.samples" not in tensors
     with files.damage_named(folder / MANIFEST):
         config = checked(manifest["config"], str(folder / MANIFEST))
         HEADS.find(f"the head of the model in {folder}", config.head)
@@ -158,7 +186,7 @@ def _load(folder: Path, scoring_only: bool) -> State:
         classifier.load_state_dict(backbone.own_weights(weights, classifier.state_dict()))
     except RuntimeError as error:
         raise ValueError(f"the weights in {folder} do not fit the model that {MANIFEST} describes: {error}") from error
-    if classifier.head.base_classes == 1 and classifier.head.uses_means:
+    if first_release and classifier.head.base_classes == 1 and classifier.head.uses_means:
         # The first release centred such a model on its one base class, which could then never win.
         classifier.head.fit(classifier.memory.statistics())
     # The factors are already merged in. If the library has cut their layers differently since, `kpd` decomposes anew.
@@ -174,9 +202,12 @@ def drop_checkpoint(folder: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Delete a model that we wrote, and its folder unless something else is in it."""
-    for name in (*_current_weights(folder), MANIFEST, ".lock"):
-        (folder / name).unlink(missing_ok=True)
-    files.remove_drafts(folder)
+    if weights := _current_weights(folder):
+        # Listed first, so that a kill leaves neither a manifest without weights nor weights that nobody knows of.
+        files.write_text(folder / _JOURNAL, "\n".join(_journal(folder) | weights))
+    (folder / MANIFEST).unlink(missing_ok=True)
+    _clear_leftovers(folder)
+    (folder / ".lock").unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
 

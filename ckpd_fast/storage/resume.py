@@ -1,9 +1,56 @@
-"""What a command may do with a folder that holds earlier work. `run`, `sweep` and `train` all decide here."""
+"""What a command may do with a folder that holds earlier work. Every command that writes a model decides here."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ckpd_fast import runtime
 from ckpd_fast.storage import model_folder
+from ckpd_fast.storage.manifest import CHECKPOINT, read_checkpoint_header, read_manifest
+
+
+@contextmanager
+def adding_session(folder: Path, *, resume: bool) -> Iterator[None]:
+    """Claim a folder for an incremental session, whose checkpoint will take the place of any that is there."""
+
+    def check() -> None:
+        stopped = read_checkpoint_header(folder)
+        if stopped and stopped.get("base"):
+            raise FileExistsError(
+                f"{folder} holds a base session that was stopped, and its checkpoint would be lost; repeat that "
+                f"command with --resume, or delete {folder / CHECKPOINT} to give it up"
+            )
+        if stopped and not resume:
+            warnings.warn(
+                f"{folder} holds the checkpoint of a stopped session, which this one replaces; "
+                "--resume continues a stopped session",
+                stacklevel=1,
+            )
+
+    with model_folder.claimed(folder):
+        runtime.on_leader(check)
+        yield
+
+
+@contextmanager
+def editing_model(folder: Path) -> Iterator[None]:
+    """Claim a folder for a change that does not train. Says what the change means for a stopped session."""
+
+    def report() -> None:
+        if not (stopped := read_checkpoint_header(folder)) or read_manifest(folder) == before:
+            return
+        if stopped.get("base"):
+            outcome = "resuming it will replace the model, and this change with it"
+        else:
+            outcome = "it began before this change, so repeat its command without --resume"
+        warnings.warn(f"{folder} holds the checkpoint of a stopped session; {outcome}", stacklevel=1)
+
+    runtime.on_leader(lambda: read_manifest(folder))  # before the lock, which would create a mistyped folder
+    with model_folder.claimed(folder):
+        before = runtime.on_leader(lambda: read_manifest(folder))
+        yield
+        runtime.on_leader(report)
 
 
 def continues(folder: Path, *, resume: bool, overwrite: bool, results: Path | None = None) -> bool:

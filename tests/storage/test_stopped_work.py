@@ -1,0 +1,143 @@
+"""What commands do with a folder in which another was killed, or which another has edited."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckpd_fast as ckpd
+from ckpd_fast import files
+from ckpd_fast.experiments.run import read_results
+from ckpd_fast.storage import model_folder
+from tests.storage.test_lost_work import QUICK, contents, data, interrupt, run, train  # noqa: F401
+from tests.tiny import pairs, write_classes
+from tests.training.test_processes import OFTEN, command
+
+# ruff: noqa: F811
+
+
+def names(folder):
+    return sorted(path.name.partition("-")[0] for path in folder.iterdir() if path.name != ".lock")
+
+
+@pytest.fixture
+def snapshot(monkeypatch, tmp_path):
+    """Copy a folder as a kill would leave it, just after a file of some name is put in place there."""
+
+    def after(name, folder):
+        replace = Path.replace
+
+        def copying(self, target):
+            replace(self, target)
+            if target == folder / name and not (tmp_path / "killed").exists():
+                shutil.copytree(folder, tmp_path / "killed")
+
+        monkeypatch.setattr(Path, "replace", copying)
+        return tmp_path / "killed"
+
+    return after
+
+
+@pytest.mark.parametrize("forgotten", ["a", "ab", "abc", "abdefg"])
+@pytest.mark.parametrize("head", ["prototype", "etf", "fecam", "ranpac"])
+def test_forgetting_then_reloading_keeps_the_scores(recipes, tmp_path, head, forgotten):
+    settings = {"head": head, "base.steps": 1, "session.steps": 1}
+    learner = ckpd.Learner(recipes.get(head, recipes["prototype"]), settings)
+    learner.learn(pairs("abc", 3))
+    learner.learn(pairs("defg", 3) + pairs("h", 2))
+    learner.forget(list(forgotten))
+    learner.save(tmp_path)
+    x = torch.rand(4, 3, 16, 16)
+    assert ckpd.Learner.load(tmp_path).model(x).equal(learner.model(x))
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (["forget", "b"], "`forget`, and lacks 'b'"),
+        (["rename", "b", "z"], "`rename`: 'b' is now 'z'"),
+        (["learn", "NEW"], "a session on 'x'"),
+        (["learn", "MORE", "--extend"], "a session on 'a'"),
+        (["train"], "a model of 1 sessions"),
+        (["delete"], "is missing"),
+    ],
+)
+def test_a_run_does_not_resume_from_an_edited_model(run, recipes, data, tmp_path, interrupt, edit, named):
+    model = tmp_path / "run/model"
+    interrupt(4)
+    assert "stopped" in run()
+    folders = {"NEW": write_classes(tmp_path / "new", "x", 2), "MORE": write_classes(tmp_path / "more", "a", 2, 50)}
+    if edit == ["delete"]:
+        shutil.rmtree(model)
+    elif edit == ["train"]:
+        flags = ["--preset", recipes["prototype"], *QUICK, "--out", model, "--overwrite"]
+        assert command("train", data / "train", *flags) == 0
+    else:
+        assert command(edit[0], model, *(folders.get(word, word) for word in edit[1:])) == 0
+    before = contents(tmp_path / "run")
+    assert named in run("--resume")
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_complete_run_stays_complete_when_its_model_lives_on(run, tmp_path):
+    assert run() == command("forget", tmp_path / "run/model", "a") == 0
+    assert command("learn", tmp_path / "run/model", write_classes(tmp_path / "new", "x", 2)) == 0
+    before = read_results(tmp_path / "run")
+    assert run("--resume") == 0 and read_results(tmp_path / "run") == before
+
+
+def test_a_sweep_does_not_borrow_an_edited_base_session(recipes, dataset, tmp_path):
+    sweep = ["sweep", recipes["prototype"], "--data", dataset, *QUICK, "--set=data.max_sessions=2", "--out", tmp_path]
+    assert command(*sweep, "--vary=seed=0") == command("rename", tmp_path / "base-1/model", "a", "z") == 0
+    assert "'a' is now 'z'" in command(*sweep, "--vary=seed=0,1", "--resume")
+
+
+@pytest.mark.parametrize("words", [["forget", "a"], ["rename", "nothing", "z"], ["rename", "b", "z"]])
+def test_any_writing_command_clears_the_weights_that_a_killed_one_left(train, tmp_path, snapshot, words):
+    assert train() == 0
+    killed = snapshot("model.json", tmp_path / "model")
+    assert command("forget", tmp_path / "model", "a") == 0
+    assert names(killed).count("weights") == 2
+    command(words[0], killed, *words[1:])
+    assert names(killed) == ["model.json", "weights"] and ckpd.Learner.load(killed).classes[0] != "a"
+
+
+def test_a_damaged_manifest_costs_no_weights(train, tmp_path, snapshot):
+    killed = snapshot("model.json", tmp_path / "model")
+    assert train() == 0
+    (killed / "model.json").write_text(json.dumps({"format_version": 1}))
+    with model_folder.claimed(killed):
+        assert "weights" in names(killed)
+
+
+def test_the_checkpoint_of_a_stored_session_is_cleared(train, tmp_path, snapshot):
+    assert train() == 0
+    killed = snapshot("model.json", tmp_path / "model")
+    assert command("learn", tmp_path / "model", write_classes(tmp_path / "new", "xy", 2), *OFTEN) == 0
+    assert model_folder.CHECKPOINT in names(killed)
+    with model_folder.claimed(killed):
+        assert names(killed) == ["model.json", "weights"]
+
+
+def test_a_run_clears_the_replacement_that_has_taken_its_place(run, tmp_path, snapshot):
+    assert run() == 0
+    killed = snapshot("results.json", tmp_path / "run")
+    assert run("--overwrite", "--seed=1") == 0
+    assert ".replacement" in names(killed)
+    assert run("--resume", "--seed=1", "--out", killed) == 0
+    assert names(killed) == ["model", "report.html", "results.json"]
+
+
+def test_any_write_clears_dead_drafts_and_no_live_one(tmp_path):
+    code = "import os, pathlib; from ckpd_fast import files\n"
+    code += f"with files.replacing(pathlib.Path({str(tmp_path / 'a')!r})): os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert len(names(tmp_path)) == 1
+    with files.replacing(tmp_path / "b") as draft:
+        files.write_text(tmp_path / "c", "")
+        draft.write_text("whole")
+    assert names(tmp_path) == ["b", "c"]
