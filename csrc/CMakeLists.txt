@@ -59,6 +59,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(ckpd_cpu PRIVATE CKPD_X86)
 endif()
 
+target_sources(ckpd_cpu PRIVATE cpu/spectrum/entry.cpp)
+foreach(name portable avx2 avx512)
+  if(TARGET ${name})
+    target_sources(${name} PRIVATE cpu/spectrum/reduction.cpp)
+  endif()
+endforeach()
+
 # GCC's runtime is the one that torch loads on Linux, so both share one thread pool. Two runtimes can abort on macOS.
 if(NOT APPLE)
   find_package(OpenMP COMPONENTS CXX)

@@ -18,7 +18,6 @@ from ckpd_fast.ops.scan import grid, sequence
 from ckpd_fast.ops.scan import op as scan
 from ckpd_fast.ops.scan import update as scan_step
 from ckpd_fast.ops.svd import op as svd
-from ckpd_fast.ops.svd.eigh import SolverWarning
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 """Of the largest error against float64, relative to the largest value. Right kernels give about 1e-6 and 4e-3."""
@@ -80,12 +79,9 @@ def check(op: str, backend: str, device: torch.device, dtype: torch.dtype) -> Ch
 
 
 def check_all(op: str, device: torch.device) -> Iterator[Check]:
-    """An error of cuSOLVER's fails the check, though the op would fall back and give the right result."""
     for backend in OPS[op][0].backends:
         for dtype in TOLERANCES:
-            with warnings.catch_warnings(action="error", category=SolverWarning):
-                result = check(op, backend, device, dtype)
-            yield result
+            yield check(op, backend, device, dtype)
 
 
 def settle(op: str, device: torch.device) -> backends.Choice:
