@@ -1,17 +1,24 @@
 """All that a learner knows between sessions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median
 from typing import Any
 
 import torch
 
 from ckpd_fast.adapt import Plan
 from ckpd_fast.config.schema import Config
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.models import Backbone, load_backbone
 from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import HEADS
 from ckpd_fast.runtime import pick_device
 from ckpd_fast.seeds import seeded
+
+# What `backbone.image_size = "auto"` chooses from. Patches of 14 and of 16 pixels divide both.
+_SMALL, _LARGE = 112, 224
+_MEASURED = 32
 
 
 @dataclass(frozen=True)
@@ -38,14 +45,25 @@ def assemble(backbone: Backbone, config: Config) -> Classifier:
     return Classifier(backbone, head).requires_grad_(False).eval()
 
 
-def initial_state(config: Config) -> State:
+def initial_state(config: Config, size: int = _SMALL) -> State:
+    """`size` stands for an image size of `"auto"`, until `suited` has seen the images."""
     settings, device = config.backbone, pick_device(config.runtime.device)
     with seeded(config.base_seed, "weights"):
-        backbone = load_backbone(settings.name, settings.image_size, settings.pretrained)
+        side = size if settings.image_size == "auto" else settings.image_size
+        backbone = load_backbone(settings.name, side, settings.pretrained)
         if settings.crop:
             rule = (backbone.spec.crop_rule or "floor").removeprefix("squash ")
             backbone.spec = replace(backbone.spec, crop_fraction=settings.crop, crop_rule=rule)
         return State(config, assemble(backbone, config).to(device))
+
+
+def suited(state: State, samples: Sequence[Sample]) -> State:
+    """Before the base session, with an image size of `"auto"`: the state at the size that suits these images."""
+    if state.history or state.config.backbone.image_size != "auto" or not samples:
+        return state
+    sides = [min(sample.picture().size) for sample in samples[:: 1 + len(samples) // _MEASURED]]
+    size = _LARGE if median(sides) > (_SMALL + _LARGE) / 2 else _SMALL
+    return state if size == state.classifier.backbone.image_size else initial_state(state.config, size)
 
 
 def lineage(history: list[dict[str, Any]]) -> list[str]:

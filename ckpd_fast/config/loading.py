@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ckpd_fast.config.idle import warn_of_idle
 from ckpd_fast.config.names import PRESETS, preset_names
 from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import flatten
@@ -15,13 +16,34 @@ from ckpd_fast.text import read_text
 
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`source` is a preset's name or a TOML file. `overrides` has dotted keys, such as `adapt.rank`."""
-    path = _locate(str(source), Path())
-    return checked(_merge(_read(path, ()), _nest(overrides or {})), str(source))
+    """`source` is a preset's name or a TOML file. `overrides` has dotted keys, such as `adapt.rank`.
+
+    It warns of each override, and each setting in a file that is not a preset, that has no effect under the others.
+    """
+    preset, own = _read(_locate(str(source), Path()), ())
+    return _given(preset, _merge(own, _nest(overrides or {})), str(source))
 
 
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:
-    return checked(_merge(config.model_dump(), _nest(overrides)), config.name)
+    """With settings that the user gave. It warns as `load_config` does."""
+    return _given(config.model_dump(), _nest(overrides), config.name)
+
+
+def changed(config: Config, settings: Mapping[str, Any]) -> Config:
+    """As `override`, for settings that the program chose."""
+    return checked(_merge(config.model_dump(), _nest(settings)), config.name)
+
+
+def with_recipe(config: Config, recipe: str | Path) -> Config:
+    """With the `session.*` and `adapt.*` of a preset or a TOML file in place of its own."""
+    return checked(config.model_dump() | load_config(recipe).model_dump(include={"session", "adapt"}), config.name)
+
+
+def _given(below: Mapping[str, Any], given: Mapping[str, Any], origin: str) -> Config:
+    config = checked(_merge(below, given), origin)
+    # Switching off what is already idle does as the user asks.
+    warn_of_idle(config, [key for key, value in flatten(given).items() if value])
+    return config
 
 
 def parse_value(text: str) -> Any:
@@ -66,7 +88,8 @@ def _locate(source: str, beside: Path) -> Path:
     return path
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that come from presets, and those from the user's own files, which go over them."""
     if path.resolve() in children:
         raise ValueError(f"{path} extends itself")
     try:
@@ -76,8 +99,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if not tree:
         raise ValueError(f"{path} holds no settings")
     parent = tree.pop("extends", None)
-    inherited = {} if parent is None else _read(_locate(str(parent), path.parent), (*children, path.resolve()))
-    return _merge(inherited, {"name": path.stem} | tree)
+    preset, own = ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*children, path.resolve()))
+    tree = {"name": path.stem} | tree
+    return (_merge(preset, tree), own) if path.parent == PRESETS else (preset, _merge(own, tree))
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:

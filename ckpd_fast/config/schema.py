@@ -1,10 +1,10 @@
-"""Every setting and its range. `docs/settings.md` says what each one does.
+"""Every setting and its range, and when it is `Idle`. `docs/settings.md` says what each one does.
 
 Names of methods, scores, heads and loss terms are plain text here. Their tables check them, so that a stored model
 opens without the file that registered a method which it no longer needs.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,8 +16,41 @@ from pydantic import (
     PositiveInt,
 )
 
+from ckpd_fast.config.first_release import without_later_defaults
+from ckpd_fast.config.idle import Idle
+
 Precision = Literal["auto", "fp32", "bf16", "int8"]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+_BY_MEANS = ("prototype", "simplecil", "fecam", "ranpac")
+_LISTED = Idle("the lists in data.splits decide the sessions", lambda c, g: g.splits)
+_FOLDERS = Idle("the folders in data.then are the later sessions", lambda c, g: g.then)
+_NO_STEPS = Idle("its steps and epochs are both 0, so nothing trains", lambda c, g: not (g.steps or g.epochs))
+_FROZEN = Idle(
+    "with adapt.method=freeze, this head has nothing to train in a later session",
+    lambda c, g: g is c.session and c.adapt.method == "freeze" and c.head in _BY_MEANS,
+)
+_FIXED_BACKBONE = Idle(
+    "the backbone is frozen, by base.blocks=0 or adapt.method=freeze",
+    lambda c, g: c.adapt.method == "freeze" if g is c.session else not g.blocks,
+)
+_ETF = Idle("the etf head does not score by class means", lambda c, g: c.head == "etf")
+_NO_MEANS = Idle("session.means is 0", lambda c, g: not g.means)
+_MIXUP = Idle("under Mixup every row gets a backward pass", lambda c, g: g.focus < 1 and g.augment.mixup)
+_NO_ADAPTERS = Idle("this adapt.method has no adapters", lambda c, g: g.method in ("freeze", "full"))
+_NAMED = Idle("adapt.select names the layers", lambda c, g: not isinstance(g.select, str))
+_NOT_OURS = Idle(
+    "it applies to the methods ckpd, kpd and contrast", lambda c, g: g.method not in ("ckpd", "kpd", "contrast")
+)
+
+T = TypeVar("T")
+Training = Annotated[T, _NO_STEPS, _FROZEN]
+Adapting = Annotated[T, _NO_ADAPTERS]
+
+
+def _only_for(*heads: str) -> Idle:
+    return Idle(f"it is read only when head is {' or '.join(heads)}", lambda c, g: c.head not in heads)
 
 
 class Settings(BaseModel):
@@ -31,11 +64,15 @@ class DataSettings(Settings):
     splits: str | None = None
     then: list[str] = []
     eval: Literal["val", "test"] = "test"
-    base_classes: Annotated[int, Field(ge=2)] = 60
-    way: PositiveInt = 5
-    shot: PositiveInt | None = 5
-    order_seed: int | None = None
-    pilot_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    base_classes: Annotated[int, Field(ge=2), _LISTED] = 60
+    way: Annotated[PositiveInt, _LISTED, _FOLDERS] = 5
+    shot: Annotated[PositiveInt | None, _LISTED, _FOLDERS] = 5
+    order_seed: Annotated[int | None, _LISTED] = None
+    pilot_seed: Annotated[
+        Annotated[int, Field(ge=0, lt=2**32)] | None,
+        _LISTED,
+        Idle("data.order_seed decides the order", lambda c, g: g.order_seed is not None),
+    ] = None
     max_sessions: PositiveInt | None = None
     base_images: PositiveInt | None = None
     eval_images: PositiveInt | None = None
@@ -66,12 +103,16 @@ class PrototypeSettings(Settings):
 
 
 class RivalSettings(Settings):
-    shrinkage: PositiveFloat = 100.0
-    width: PositiveInt = 5000
+    shrinkage: Annotated[PositiveFloat, _only_for("fecam")] = 100.0
+    width: Annotated[PositiveInt, _only_for("ranpac")] = 5000
 
 
 class AugmentSettings(Settings):
-    views: NonNegativeInt = 0
+    views: Annotated[
+        NonNegativeInt,
+        Idle("Mixup draws new views at every step", lambda c, g: g.mixup),
+        Idle("no augmentation is on", lambda c, g: g.views > 1 == g.fixed_views),
+    ] = 0
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0
     flip: bool = False
     jitter: Share = 0.0
@@ -89,7 +130,7 @@ class AugmentSettings(Settings):
 
 class BackboneSettings(Settings):
     name: str = "hf:facebook/dinov2-small"
-    image_size: PositiveInt | None = None
+    image_size: PositiveInt | Literal["auto"] | None = None
     crop: Annotated[float, Field(gt=0, le=1)] | None = None
     pretrained: bool = True
 
@@ -97,55 +138,81 @@ class BackboneSettings(Settings):
 class Schedule(Settings):
     epochs: NonNegativeFloat = 0
     steps: NonNegativeInt = 0
-    batch: PositiveInt = 32
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    lr: NonNegativeFloat = 0.01
-    backbone_lr: NonNegativeFloat = 0.001
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weight_decay: NonNegativeFloat = 5e-4
-    warmup: Share = 0.05
-    clip: PositiveFloat | None = None
+    batch: Training[PositiveInt] = 32
+    optimizer: Training[Literal["sgd", "adamw"]] = "sgd"
+    lr: Annotated[
+        Training[NonNegativeFloat],
+        Idle(
+            "this head has no weights that train after the base session; the adapters' rate is session.backbone_lr",
+            lambda c, g: g is c.session and c.head in _BY_MEANS,
+        ),
+    ] = 0.01
+    backbone_lr: Annotated[NonNegativeFloat, _NO_STEPS, _FIXED_BACKBONE] = 0.001
+    momentum: Training[Annotated[float, Field(ge=0, lt=1)]] = 0.9
+    weight_decay: Training[NonNegativeFloat] = 5e-4
+    warmup: Training[Share] = 0.05
+    clip: Training[PositiveFloat | None] = None
     augment: AugmentSettings = AugmentSettings()
-    losses: dict[str, float] = {}
+    losses: Training[dict[str, float]] = {}
+    stop_loss: Training[PositiveFloat | None] = None
 
 
 class BaseSchedule(Schedule):
-    blocks: NonNegativeInt = 1
+    blocks: Training[NonNegativeInt] = 1
     seed: NonNegativeInt | None = None
-    focus: Annotated[float, Field(gt=0, le=1)] = 1.0
+    focus: Annotated[float, Field(gt=0, le=1), _NO_STEPS, _MIXUP] = 1.0
     remember: PositiveInt | None = None
-    focus_after: Share = 0.0
-    max_epochs: PositiveFloat | None = None
-    hold_out: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    focus_after: Annotated[Share, _NO_STEPS, _MIXUP, Idle("base.focus is 1", lambda c, g: g.focus == 1)] = 0.0
+    max_epochs: Training[PositiveFloat | None] = None
+    hold_out: Training[Annotated[float, Field(ge=0, le=0.5)]] = 0.0
+    method: Annotated[str, _NO_STEPS, _FIXED_BACKBONE] = "full"
+    rank: Annotated[
+        PositiveInt,
+        _NO_STEPS,
+        _FIXED_BACKBONE,
+        Idle("base.method=full has no adapters", lambda c, g: g.method == "full"),
+    ] = 16
+    drop_patches: Annotated[
+        float,
+        Field(ge=0, lt=1),
+        _NO_STEPS,
+        _FIXED_BACKBONE,
+        Idle("the etf head reads every patch", lambda c, g: c.head == "etf"),
+    ] = 0.0
+    drop_until: Annotated[Share, _NO_STEPS, Idle("base.drop_patches is 0", lambda c, g: not g.drop_patches)] = 0.85
 
 
 class SessionSchedule(Schedule):
-    means: NonNegativeInt = 0
-    base_weight: PositiveInt = 1
-    novel_weight: PositiveInt = 1
-    replay: NonNegativeInt | None = None
-    nearest: Share = 0.0
-    distill: NonNegativeFloat = 0.0
-    whiten: NonNegativeFloat = 0.0
-    margin: float | None = None
-    full_memory: PositiveInt = 1
+    means: Training[NonNegativeInt] = 0
+    base_weight: Annotated[PositiveInt, _NO_MEANS] = 1
+    novel_weight: Annotated[PositiveInt, _NO_MEANS] = 1
+    replay: Training[NonNegativeInt | None] = None
+    nearest: Annotated[Training[Share], _ETF, Idle("session.replay is not set", lambda c, g: not g.replay)] = 0.0
+    distill: Annotated[NonNegativeFloat, _NO_STEPS, _FIXED_BACKBONE] = 0.0
+    whiten: Annotated[NonNegativeFloat, _ETF] = 0.0
+    margin: Annotated[float | None, _ETF] = None
+    full_memory: Annotated[PositiveInt, _NO_STEPS, _FIXED_BACKBONE] = 1
     exemplars: PositiveInt = 1
-    exemplars_mb: NonNegativeInt = 64
+    exemplars_mb: Annotated[
+        NonNegativeInt, Idle("session.exemplars is 1", lambda c, g: g.exemplars == c.data.exemplars == 1)
+    ] = 64
 
 
 class AdaptSettings(Settings):
     method: str = "ckpd"
-    rank: PositiveInt = 128
-    top_k: PositiveInt | None = 6
-    select: str | list[str] = "asr"
-    layers: list[str] | None = None
-    adaptive_rank: bool = False
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    scaling: Literal["paper", "max"] = "paper"
-    damping: NonNegativeFloat = 0.01
-    blocks: PositiveInt | None = None
-    contrast: bool = False
-    fixed_a: bool = False
+    rank: Adapting[PositiveInt] = 128
+    top_k: Annotated[PositiveInt | None, _NO_ADAPTERS, _NAMED] = 6
+    select: Adapting[str | list[str]] = "asr"
+    layers: Adapting[list[str] | None] = None
+    adaptive_rank: Adapting[bool] = False
+    dropout: Adapting[Annotated[float, Field(ge=0, lt=1)]] = 0.0
+    scaling: Adapting[Literal["paper", "max"]] = "paper"
+    damping: Adapting[NonNegativeFloat] = 0.01
+    blocks: Annotated[
+        PositiveInt | None, _NO_ADAPTERS, _NAMED, Idle("adapt.layers names the candidates", lambda c, g: g.layers)
+    ] = None
+    contrast: Annotated[bool, _NOT_OURS] = False
+    fixed_a: Annotated[bool, _NOT_OURS] = False
 
 
 class RuntimeSettings(Settings):
@@ -155,7 +222,7 @@ class RuntimeSettings(Settings):
     micro_batch: Annotated[int, Field(ge=2)] = 64
     cache_mb: NonNegativeInt = 2048
     compile: bool = False
-    cuda_graph: bool = True
+    cuda_graph: Annotated[bool, Idle("a compiled step is not recorded as a graph", lambda c, g: g.compile)] = True
     checkpoint_seconds: NonNegativeFloat = 60
 
 
@@ -165,8 +232,8 @@ class Config(Settings):
     head: str = "etf"
     data: DataSettings = DataSettings()
     backbone: BackboneSettings = BackboneSettings()
-    etf: EtfSettings = EtfSettings()
-    prototype: PrototypeSettings = PrototypeSettings()
+    etf: Annotated[EtfSettings, _only_for("etf")] = EtfSettings()
+    prototype: Annotated[PrototypeSettings, _only_for(*_BY_MEANS)] = PrototypeSettings()
     rival: RivalSettings = RivalSettings()
     base: BaseSchedule = BaseSchedule()
     session: SessionSchedule = SessionSchedule()
@@ -183,33 +250,7 @@ class Config(Settings):
         A setting that the first release lacked counts only where it is changed from its default, so that the
         checkpoints of every release resume.
         """
-        return _without_later_defaults(self.model_dump(include=groups), Config().model_dump(), "")
-
-
-def _without_later_defaults(tree: dict[str, Any], defaults: dict[str, Any], prefix: str) -> dict[str, Any]:
-    kept = {}
-    for key, value in tree.items():
-        if isinstance(value, dict) and defaults[key]:
-            if group := _without_later_defaults(value, defaults[key], f"{prefix}{key}."):
-                kept[key] = group
-        elif value != defaults[key] or key in _FIRST_RELEASE.get(prefix, "").split():
-            kept[key] = value
-    return kept
-
-
-_SCHEDULE = "epochs steps batch optimizer lr backbone_lr momentum weight_decay warmup clip"
-_FIRST_RELEASE = {
-    "": "seed head",
-    "backbone.": "name image_size crop pretrained",
-    "etf.": "block hidden width states delta_rank vertices dr_weight balance settled_lr_scale suppress_base "
-    "excite_novel separate",
-    "prototype.": "shrinkage debias temperature",
-    "base.": f"{_SCHEDULE} blocks seed",
-    "session.": f"{_SCHEDULE} means base_weight novel_weight",
-    **dict.fromkeys(("base.augment.", "session.augment."), "views crop flip jitter cutout mixup"),
-    "adapt.": "method rank top_k select layers adaptive_rank dropout scaling damping",
-}
-"""A fact of the stored format, which never changes. A new setting's default must do what was done without it."""
+        return without_later_defaults(self.model_dump(include=groups), Config().model_dump())
 
 
 FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "rival", "base")

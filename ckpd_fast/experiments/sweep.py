@@ -3,14 +3,18 @@
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ckpd_fast.config.loading import override
+from ckpd_fast import runtime
+from ckpd_fast.config.idle import why_idle
+from ckpd_fast.config.loading import changed
 from ckpd_fast.config.schema import FIXED_BY_BASE, AdaptSettings, Config, SessionSchedule
 from ckpd_fast.events import Callback
-from ckpd_fast.experiments.run import run
+from ckpd_fast.experiments.run import Results, run
+from ckpd_fast.storage.model_folder import read_manifest
 from ckpd_fast.training.admission import check_names
 
 
@@ -23,15 +27,25 @@ def sweep(
     overwrite: bool,
     callback: Callback | None,
 ) -> Iterator[Path]:
-    """Run every combination in `grid`, and yield each run's folder when it is done."""
+    """Run every combination in `grid`, and yield each run's folder when it is done.
+
+    It warns of a varied setting that has no effect: at once if the other settings tell, and otherwise at the end.
+    """
     # The base session keeps the config's own seed, so that each run's stored config reproduces it alone.
-    config = override(config, {"base.seed": config.base_seed})
+    config = changed(config, {"base.seed": config.base_seed})
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    configs = {_folder_name(point): override(config, point) for point in points}
+    configs = {_folder_name(point): changed(config, point) for point in points}
     if len(configs) < len(points):
         raise ValueError("--vary: two of the values are the same, or differ only in punctuation")
     for varied in configs.values():
         check_names(varied)
+    effective = []
+    for key in grid:
+        if all(reasons := [why_idle(varied, key) for varied in configs.values()]):
+            warnings.warn(f"--vary {key} will have no effect: {reasons[0]}", stacklevel=2)
+        elif len(grid[key]) > 1:
+            effective.append(key)
+    outcomes, trained = [], False
     bases: dict[str, Path] = {}
     for name, varied in configs.items():
         base = _base_only(varied)
@@ -39,13 +53,29 @@ def sweep(
         if key not in bases:
             bases[key] = out / f"base-{len(bases) + 1}"
             run(base, bases[key], resume=resume, overwrite=overwrite, callback=callback)
-        run(varied, out / name, resume=resume, overwrite=overwrite, base_run=bases[key], callback=callback)
+        results = run(varied, out / name, resume=resume, overwrite=overwrite, base_run=bases[key], callback=callback)
+        outcomes.append(_outcome(results, out / name))
+        trained |= any(session["steps"] for session in results["sessions"][1:])
         yield out / name
+    for key in effective:
+        # Runs that differ in this setting alone have the same name without it.
+        others = [_folder_name({other: value for other, value in point.items() if other != key}) for point in points]
+        if len(set(zip(others, outcomes, strict=True))) == len(set(others)):
+            hint = ""
+            if key.startswith(("adapt.", "session.")) and not trained:
+                hint = ". No later session trained; with session.margin=none, even classes that are told apart do"
+            warnings.warn(f"--vary {key} had no effect: its values gave the same model and scores{hint}", stacklevel=2)
+
+
+def _outcome(results: Results, folder: Path) -> str:
+    """The same for two runs only if their weights and their scores are."""
+    weights = runtime.on_leader(lambda: read_manifest(folder / "model")["sha256"])
+    return json.dumps([weights, [session["per_class"] for session in results["sessions"]]])
 
 
 def _base_only(config: Config) -> Config:
     unused = {"session": SessionSchedule().model_dump(), "adapt": AdaptSettings(method="freeze").model_dump()}
-    return override(config, unused | {"seed": config.base_seed, "data.max_sessions": 1, "data.way": 1, "data.shot": 1})
+    return changed(config, unused | {"seed": config.base_seed, "data.max_sessions": 1, "data.way": 1, "data.shot": 1})
 
 
 def _folder_name(point: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""How each method opens the backbone for an incremental session."""
+"""How each method opens the backbone for training."""
 
 import math
 from fnmatch import fnmatchcase
@@ -120,24 +120,56 @@ def open_backbone(
     return plan
 
 
+def open_for_base(backbone: Backbone, config: Config, views: Views, images: Tensor, seed: int) -> adapt.Plan | None:
+    """Make the last `base.blocks` blocks trainable. Their adapters take the components that `images` use most."""
+    s, method = config.base, METHODS.find("base.method", config.base.method)
+    if method.unfreezes:
+        backbone.unfreeze(s.blocks)
+    if not method.adapters:
+        return None
+    layers = [f"{_PREFIX}{name}.*" for name in adaptable_blocks(backbone, max(0, len(backbone.blocks) - s.blocks))]
+    stats = _calibrate(backbone, config, views, images, layers, s.method, "paper")
+    with views.reporter.stage("decompose"):
+        plan = adapt.decompose(
+            backbone,
+            stats,
+            s.rank,
+            None,
+            method=s.method,
+            mode="ipm" if method.matrix else "kpm",
+            seed=seed,
+            distributed=runtime.world_size() > 1,
+            new=stats if method.needs_new else None,
+        )
+    adapt.inject(backbone, plan)
+    return plan
+
+
+def _calibrate(
+    backbone: Backbone, config: Config, views: Views, items: Tensor, layers: list[str], method: str, scaling: Any
+) -> adapt.Statistics:
+    views.cache(items)
+    chunks = views.reporter.track("replay", runtime.my_chunks(len(items), views.chunk_size))
+    batches = ({"x": views.inputs(items[chunk]), "start": views.start} for chunk in chunks)
+    with runtime.autocast(config.runtime.precision, backbone.device):
+        return adapt.calibrate(
+            backbone,
+            batches,
+            layers,
+            method=method,
+            scaling=scaling,
+            distributed=runtime.world_size() > 1,
+            convolutions=backbone.hierarchical,
+        )
+
+
 def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, seed: int) -> adapt.Plan:
     s, reporter, distributed = config.adapt, views.reporter, runtime.world_size() > 1
     method = "contrast" if s.contrast and METHODS.find("adapt.method", s.method).contrasts else s.method
-
-    def statistics(items: Tensor) -> adapt.Statistics:
-        views.cache(items)
-        chunks = reporter.track("replay", runtime.my_chunks(len(items), views.chunk_size))
-        batches = ({"x": views.inputs(items[chunk]), "start": views.start} for chunk in chunks)
-        with runtime.autocast(config.runtime.precision, backbone.device):
-            options: dict[str, Any] = {
-                "scaling": s.scaling,
-                "distributed": distributed,
-                "convolutions": backbone.hierarchical,
-            }
-            return adapt.calibrate(backbone, batches, _candidates(backbone, s), method=method, **options)
-
-    stats = statistics(old)
-    new = statistics(memory.sample(views, views.new)) if METHODS.find("adapt.method", method).needs_new else None
+    layers, new = _candidates(backbone, s), None
+    stats = _calibrate(backbone, config, views, old, layers, method, s.scaling)
+    if METHODS.find("adapt.method", method).needs_new:
+        new = _calibrate(backbone, config, views, memory.sample(views, views.new), layers, method, s.scaling)
     with reporter.stage("decompose"):
         return adapt.decompose(
             backbone,

@@ -16,6 +16,7 @@ def check_names(config: Config) -> None:
     """Every method, score, head and loss term that the config names is in its table."""
     HEADS.find("head", config.head)
     METHODS.find("adapt.method", config.adapt.method)
+    METHODS.find("base.method", config.base.method)
     if isinstance(config.adapt.select, str):
         SCORES.find("adapt.select", config.adapt.select)
     for group, schedule in (("base", config.base), ("session", config.session)):

@@ -1,4 +1,4 @@
-"""The base session, in the order that it runs: plan, train, merge, remember."""
+"""The base session, in the order that it runs: calibrate, decompose, inject, train, merge, remember."""
 
 import math
 
@@ -13,12 +13,14 @@ from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training import loop, memory
-from ckpd_fast.training.adaptation import Outcome
-from ckpd_fast.training.batches import Batches
+from ckpd_fast.training.adaptation import Outcome, open_for_base
+from ckpd_fast.training.batches import Batches, Thinning
 from ckpd_fast.training.focus import Focus
 from ckpd_fast.training.objective import Objective
 from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
+
+_CALIBRATION_TOKENS = 8192
 
 
 def run(
@@ -37,34 +39,45 @@ def run(
     with seeded(seed, "head", device=backbone.device):
         classifier.grow(len(images.labels.unique()))
 
-    # Plan.
     trained = views.new[~torch.isin(views.new, held_out)]
     steps = _count_steps(schedule, len(trained)) if memory.has_rivals(head) else 0
-    if steps and schedule.backbone_lr:
-        backbone.unfreeze(schedule.blocks)
+
+    # Calibrate, decompose and inject.
+    plan = None
+    if steps and schedule.backbone_lr and schedule.blocks:
+        spread = torch.linspace(0, len(trained) - 1, min(len(trained), _CALIBRATION_TOKENS // backbone.grid**2 + 1))
+        plan = open_for_base(backbone, config, views, trained[spread.long()], seed)
     groups = parameter_groups(classifier, schedule) if steps else []
     frozen_stages, focus = backbone.frozen_stages(), None
 
-    # Train.
+    # Train and merge.
     if groups:
         views.freeze(frozen_stages)
         lesson.start(memory.sample(views, trained))
-        batches = Batches(views, trained, schedule.batch, seed)
-        if schedule.augment.fixed_views and views.start:
+        batches = Batches(views, trained, schedule.batch, seed, thinning=_thinning(schedule, classifier))
+        if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))
         focus = _focus(schedule, steps, classifier, len(images))
         objective = Objective(classifier, views, schedule.losses, focus=focus)
-        loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+        steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     adapt.merge(backbone)
 
     # Remember.
     fitted = lesson.finish(*_remembered(views, schedule.remember, focus, held_out, seed))
-    return Outcome(fitted, steps if groups else 0, frozen_stages, held_out=held_out)
+    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, held_out=held_out)
 
 
 def _count_steps(schedule: BaseSchedule, images: int) -> int:
     steps = loop.count_steps(schedule, images)
     return min(steps, math.ceil(schedule.max_epochs * images / schedule.batch)) if schedule.max_epochs else steps
+
+
+def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None:
+    """Only where patches are a set: a convolution, a window or a scan needs the whole grid."""
+    backbone, patches = classifier.backbone, classifier.backbone.grid**2
+    if not (schedule.drop_patches and schedule.blocks and classifier.head.uses_means) or backbone.hierarchical:
+        return None
+    return Thinning(patches, max(1, round((1 - schedule.drop_patches) * patches)), schedule.drop_until)
 
 
 def _focus(schedule: BaseSchedule, steps: int, classifier: Classifier, images: int) -> Focus | None:

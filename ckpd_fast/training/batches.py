@@ -48,6 +48,8 @@ class Batch:
     """If only a sample of the image rows counts, those. The device draws them, so the host knows only how many."""
     weights: Tensor | None = None
     """Of each pick's loss."""
+    patches: Tensor | None = None
+    """(image rows, kept): the patches that each row keeps, if it drops any."""
 
     @property
     def images(self) -> int:
@@ -74,7 +76,8 @@ class Batch:
             return replace(self, picks=self.picks[images], weights=self.weights[images])
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
-        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step)
+        patches = None if self.patches is None else self.patches[images]
+        return Batch(self.items[images], self.draws[images], self.means[means], targets, self.step, patches=patches)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,15 @@ class StoredMeans:
     pool: Tensor
 
 
+@dataclass(frozen=True)
+class Thinning:
+    """Each image keeps a random `kept` of its `patches`, until the share `until` of the schedule has passed."""
+
+    patches: int
+    kept: int
+    until: float
+
+
 class Batches:
     def __init__(
         self,
@@ -102,11 +114,13 @@ class Batches:
         seed: int,
         means: StoredMeans | None = None,
         rehearsal: Rehearsal | None = None,
+        thinning: Thinning | None = None,
     ) -> None:
         """Each batch takes the next `size` of the images `shuffled`, and then the rows that are set aside."""
         means = means or StoredMeans(0, shuffled[:0])
         self._views, self._size, self._mean_rows = views, size, means.rows
         self._augment, self._seed, self._rehearsal = views.settings, seed, rehearsal
+        self._thinning = thinning
         self._images = Stream(shuffled, derive_seed(seed, "images"))
         self._means = Stream(means.pool, derive_seed(seed, "means"))
 
@@ -114,7 +128,8 @@ class Batches:
         """All that so many steps use, in ascending order."""
         return torch.cat([self.at(step).items for step in range(steps)]).unique()
 
-    def at(self, step: int) -> Batch:
+    def at(self, step: int, progress: float = 0.0) -> Batch:
+        """`progress` is the share of the learning-rate schedule that has passed."""
         random = generator(self._seed, "step", step)
         images = self._images.take(step * self._size, self._size)
         if self._rehearsal:
@@ -133,4 +148,7 @@ class Batches:
         rarity = len(own) / counts.count_nonzero() / counts[labels]
         targets = Targets(labels, torch.stack([share, 1 - share], 1), rarity)
         draws = torch.rand(size, DRAWS, generator=random)
-        return Batch(self._views.item(images, views), draws, means, targets, step)
+        patches = None
+        if (thinning := self._thinning) and progress < thinning.until:
+            patches = torch.rand(size, thinning.patches, generator=random).topk(thinning.kept).indices.sort().values
+        return Batch(self._views.item(images, views), draws, means, targets, step, patches=patches)

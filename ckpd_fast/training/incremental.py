@@ -66,6 +66,7 @@ def run(
     # Where the head learns from the scatter of the session's images, it gets more views of a sample of them.
     count = schedule.augment.fixed_views if schedule.whiten and head.uses_means and not separated else 1
     if separated:
+        reporter.note("No training was needed: these classes are already told apart.")
         # With no augmented views, down-weight the covariance update.
         lesson.whiten /= max(schedule.augment.fixed_views, 1)
 
@@ -88,7 +89,7 @@ def run(
         objective = Objective(classifier, views, schedule.losses, anchors=anchors)
         witnesses = memory.sample(views, views.exemplars[len(views.exemplars) - len(lent or ()) :])
         with _following(lesson, views, witnesses if head.uses_means else witnesses[:0]):
-            loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+            steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     trained = adapt.merge(backbone)
 
     # Remember.

@@ -20,16 +20,50 @@ from ckpd_fast.training.step import Stepper
 
 # Reading a loss waits for the GPU, so losses are read this many at a time.
 _GPU_REPORT_STEPS = 25
+# `stop_loss` is compared with the mean loss of so many steps.
+_WINDOW = 10
 
 
 def count_steps(schedule: Schedule, images: int) -> int:
     return max(schedule.steps, math.ceil(schedule.epochs * images / schedule.batch))
 
 
-def lr_scale(step: int, steps: int, warmup: float) -> float:
-    """A linear warm-up over a share of the steps, then cosine decay."""
-    rising = int(warmup * steps)
-    return (step + 1) / rising if step < rising else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+class Pace:
+    """Where each step stands in the schedule: a linear warm-up over a share of the steps, then cosine decay.
+
+    Once the loss of some steps in a row is below `stop_loss`, the rest of the schedule is run through in a few steps.
+    """
+
+    def __init__(self, planned: int, schedule: Schedule) -> None:
+        self._planned, self._rising, self._stop_loss = planned, int(schedule.warmup * planned), schedule.stop_loss
+        # The step at which the hurry begins, and the sum of the losses since the last look. A checkpoint holds them.
+        self._state = torch.tensor([planned, 0], dtype=torch.float64)
+        self.kept = (self._state,) if schedule.stop_loss else ()
+
+    @property
+    def steps(self) -> int:
+        return min(self._planned, int(self._state[0]) + max(_WINDOW, self._planned // 10))
+
+    def progress(self, step: int) -> float:
+        return self._place(step) / self._planned
+
+    def lr_scale(self, step: int) -> float:
+        place, rising = self._place(step), self._rising
+        if place < rising:
+            return min(1, (place + 1) / rising)
+        return (1 + math.cos(math.pi * (place - rising) / (self._planned - rising))) / 2
+
+    def see(self, done: int, loss: float) -> None:
+        """The loss of each step, in order."""
+        self._state[1] += loss
+        if self._stop_loss and done % _WINDOW == 0:
+            if self._state[1] / _WINDOW < self._stop_loss:
+                self._state[0] = min(int(self._state[0]), done)
+            self._state[1] = 0
+
+    def _place(self, step: int) -> float:
+        begun = int(self._state[0])
+        return step if step < begun else begun + (step - begun) * (self._planned - begun) / (self.steps - begun)
 
 
 def train(
@@ -42,27 +76,33 @@ def train(
     seed: int,
     reporter: Reporter,
     checkpoint: Checkpoint | None,
-) -> None:
-    """Raises FloatingPointError if the loss or a weight stops being finite. No such state reaches a checkpoint."""
+) -> int:
+    """Take at most `steps` steps, and return how many.
+
+    Raises FloatingPointError if the loss or a weight stops being finite. No such state reaches a checkpoint.
+    """
     adapt.train_adapters(objective.classifier.backbone)
-    stepper, warmup = Stepper(objective, groups, schedule, config.runtime), schedule.warmup
+    stepper, pace = Stepper(objective, groups, schedule, config.runtime), Pace(steps, schedule)
     draws = config.adapt.dropout or objective.terms or objective.classifier.head.stochastic
-    checkpoint = checkpoint and replace(checkpoint, extras=objective.kept)
+    checkpoint = checkpoint and replace(checkpoint, extras=objective.kept + pace.kept)
     first = checkpoint.restore(stepper.optimizer) if checkpoint else 0
     device = stepper.parameters[0].device
-    report_steps = _GPU_REPORT_STEPS if device.type == "cuda" else 1
+    report_steps = 1 if device.type != "cuda" else _WINDOW if schedule.stop_loss else _GPU_REPORT_STEPS
     losses: list[Tensor] = []
     saved = time.monotonic()
     with reporter.stage("train"), closing(stepper):
         for step in range(first, steps):
+            if step >= pace.steps:
+                break
             with seeded(seed, "dropout", step, runtime.rank(), device=device) if draws else nullcontext():
-                losses.append(stepper(batches.at(step), lr_scale(step, steps, warmup)))
-            if len(losses) < report_steps and step + 1 < steps:
+                losses.append(stepper(batches.at(step, pace.progress(step)), pace.lr_scale(step)))
+            if (step + 1) % report_steps and step + 1 < pace.steps:
                 continue
             for done, loss in enumerate(runtime.add_up(torch.stack(losses)).tolist(), step + 2 - len(losses)):
                 if not math.isfinite(loss):
                     raise _diverged(f"the loss is {loss} at step {done}")
-                reporter.emit("step", step=done, steps=steps, loss=loss, lr_scale=lr_scale(done - 1, steps, warmup))
+                pace.see(done, loss)
+                reporter.emit("step", step=done, steps=pace.steps, loss=loss, lr_scale=pace.lr_scale(done - 1))
             losses.clear()
             due = runtime.rank() == 0 and time.monotonic() - saved >= config.runtime.checkpoint_seconds
             if checkpoint and due and _finite(stepper):
@@ -70,6 +110,9 @@ def train(
                 saved = time.monotonic()
     if not _finite(stepper):
         raise _diverged("the last step left weights that are not finite")
+    if pace.steps < steps:
+        reporter.note(f"Training ended after {pace.steps} of {steps} steps: these images had little more to teach.")
+    return pace.steps
 
 
 def _finite(stepper: Stepper) -> bool:

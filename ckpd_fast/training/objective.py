@@ -46,6 +46,7 @@ class Loaded(NamedTuple):
     targets: Targets
     weights: Tensor | None
     held: tuple[Tensor, Tensor] | None
+    patches: Tensor | None
 
 
 class Objective(nn.Module):
@@ -89,13 +90,24 @@ class Objective(nn.Module):
     def load(self, piece: Batch) -> Loaded:
         targets = Targets(*(upload(field, self._device)[piece.counted] for field in piece.targets))
         held = self._anchors.of(piece.items) if self._anchors else None
-        return Loaded(self._inputs(piece), upload(piece.means, self._device), targets, piece.weights, held)
+        patches = None if piece.patches is None else upload(piece.patches, self._device)[piece.counted]
+        return Loaded(self._inputs(piece), upload(piece.means, self._device), targets, piece.weights, held, patches)
 
     def forward(
-        self, x: Tensor, means: Tensor, targets: Targets, weights: Tensor | None, held: tuple[Tensor, Tensor] | None
+        self,
+        x: Tensor,
+        means: Tensor,
+        targets: Targets,
+        weights: Tensor | None,
+        held: tuple[Tensor, Tensor] | None,
+        patches: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The sum of the rows' losses, and the sums that the head's `batch_loss` takes, if it has one."""
-        seen = self.classifier.summarise(x, self._start)
+        backbone, start = self.classifier.backbone, self._start
+        if patches is not None:
+            start = max(start, 1)
+            x = backbone.drop_patches(backbone.advance(x, self._start, start), patches)
+        seen = self.classifier.summarise(x, start)
         features = torch.cat([seen, self.classifier.memory.means[means]])
         losses, moments = self.classifier.head.row_losses(features, targets)
         if held:

@@ -20,7 +20,7 @@ from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.inference import confidence
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed
-from ckpd_fast.state import State, lineage
+from ckpd_fast.state import State, lineage, suited
 from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training import admission, base, incremental, memory
 from ckpd_fast.training.adaptation import Outcome, layer_name
@@ -47,12 +47,16 @@ def run_session(
     repeated = bool(groups) and list(groups) == sorted(latest["new_classes"] + latest.get("extended_classes", []))
     if not repeated:
         admission.check_classes(state, groups, extend)
+    state = suited(state, samples)
     admission.check_recipe(state)
     guard(state.device, state.classifier.head.ops)
 
     known = set(state.classes)
     new, extended = ([name for name in groups if (name in known) == kind] for kind in (False, True))
     reporter = Reporter(callback, len(state.history), state.device)
+    if state.config.backbone.image_size == "auto" and not state.history:
+        size = state.classifier.backbone.image_size
+        reporter.note(f"Images are scaled to {size} pixels a side, which suits their size (backbone.image_size).")
     ordered = [sample for group in groups.values() for sample in group]
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
@@ -85,6 +89,7 @@ def run_session(
 
     record = {"id": identity, "images": len(images), "digest": images.digest}
     record |= {"new_classes": new, "extended_classes": extended, "confusable": [], "rehearsed": len(rehearse)}
+    record["image_size"] = classifier.backbone.image_size
     record |= _describe(outcome, classifier.backbone.stages) | {"stages": dict(reporter.seconds)}
     carries = adapt.METHODS.find("adapt.method", state.config.adapt.method).once
     learned = replace(

@@ -10,6 +10,7 @@ import torch
 
 import ckpd_fast as ckpd
 from ckpd_fast import extend
+from ckpd_fast.config.idle import why_idle
 from ckpd_fast.config.loading import load_config
 from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import flatten
@@ -18,6 +19,8 @@ from ckpd_fast.storage.checkpoint import Checkpoint
 from tests.tiny import pairs, write_classes
 
 extend.register_loss("length", lambda rows: rows.summaries.flatten(1)[:, 0].square(), replace=True)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* no effect")
 
 SHORT = {"base.steps": 3, "session.steps": 3, "data.max_sessions": 2}
 PROTOTYPE = {"head": "prototype", "session.means": 0}
@@ -78,6 +81,13 @@ CASES = {
     "prototype.debias": (1, PROTOTYPE),
     "prototype.temperature": (2, PROTOTYPE),
     "base.blocks": 2,
+    "base.method": "lora",
+    "base.rank": (2, {"base.method": "lora"}),
+    "base.drop_patches": (0.5, PROTOTYPE),
+    "base.drop_until": (0.1, PROTOTYPE | {"base.drop_patches": 0.5}),
+    **{f"{group}.stop_loss": (100, {f"{group}.steps": 21}) for group in ("base", "session")},
+    "data.exemplars": 2,
+    "session.exemplars_mb": (0, {"data.exemplars": 2}),
     "base.seed": 1,
     "base.focus": (0.5, PROTOTYPE),
     "base.remember": 3,
@@ -107,9 +117,14 @@ CASES = {
     "adapt.damping": 1,
     "runtime.precision": "bf16",
 }
-OWN_TESTS = {"runtime.cuda_graph", "name", "data.name", "data.root", "data.splits", "data.then"} | {
-    f"runtime.{key}" for key in ("device", "eval_precision", "micro_batch", "cache_mb", "compile", "checkpoint_seconds")
-}
+OWN_TESTS = (
+    {"base.hold_out", "session.exemplars"}
+    | {"runtime.cuda_graph", "name", "data.name", "data.root", "data.splits", "data.then"}
+    | {
+        f"runtime.{key}"
+        for key in ("device", "eval_precision", "micro_batch", "cache_mb", "compile", "checkpoint_seconds")
+    }
+)
 
 
 def test_no_setting_is_left_out():
@@ -138,9 +153,10 @@ def test_the_outcome_repeats(outcome):
 
 
 @pytest.mark.parametrize("key", CASES)
-def test_it_changes_the_outcome(outcome, key):
+def test_it_changes_the_outcome(outcome, recipes, key):
     value, others = CASES[key] if isinstance(CASES[key], tuple) else (CASES[key], {})
     assert outcome(others | {key: value}) != outcome(others)
+    assert why_idle(load_config(recipes["etf"], others | {key: value}), key) is None
 
 
 def test_the_sources_of_data(outcome, dataset, tmp_path):
