@@ -1,12 +1,16 @@
 """Runs over a grid of settings and seeds, which train each distinct base session once."""
 
+import hashlib
 import itertools
 import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from ckpd_fast import runtime
 from ckpd_fast.config.idle import why_idle
@@ -54,7 +58,7 @@ def sweep(
             bases[key] = out / f"base-{len(bases) + 1}"
             run(base, bases[key], resume=resume, overwrite=overwrite, callback=callback)
         results = run(varied, out / name, resume=resume, overwrite=overwrite, base_run=bases[key], callback=callback)
-        outcomes.append(_outcome(results, out / name))
+        outcomes.append(runtime.on_leader(partial(_outcome, results, out / name / "model")))
         trained |= any(session["steps"] for session in results["sessions"][1:])
         yield out / name
     for key in effective:
@@ -67,10 +71,14 @@ def sweep(
             warnings.warn(f"--vary {key} had no effect: its values gave the same model and scores{hint}", stacklevel=2)
 
 
-def _outcome(results: Results, folder: Path) -> str:
+def _outcome(results: Results, model: Path) -> str:
     """The same for two runs only if their weights and their scores are."""
-    weights = runtime.on_leader(lambda: read_manifest(folder / "model")["sha256"])
-    return json.dumps([weights, [session["per_class"] for session in results["sessions"]]])
+    digest = hashlib.sha256(json.dumps([session["per_class"] for session in results["sessions"]]).encode())
+    # The file's own checksum will not do: safetensors writes its metadata in any order.
+    with safe_open(model / read_manifest(model)["weights"], "numpy") as weights:
+        for name in sorted(weights.keys()):
+            digest.update(weights.get_tensor(name).tobytes())
+    return digest.hexdigest()
 
 
 def _base_only(config: Config) -> Config:

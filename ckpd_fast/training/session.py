@@ -76,6 +76,8 @@ def run_session(
     if progress:
         progress.check()
     classifier = copy.deepcopy(state.classifier)
+    if "int8" in (state.config.runtime.precision, state.config.runtime.eval_precision):
+        classifier.backbone.prepare_int8(images.pixels)
     with torch.enable_grad():
         if state.history:
             outcome = incremental.run(classifier, images, state, reporter, progress, lent)

@@ -96,7 +96,7 @@ def test_blended_whitening_is_that_of_the_blended_covariances():
         head.fit(ClassStatistics(means, torch.full((5,), 9), second, 0.4))
     blend = 0.6 * first + 0.4 * second
     expected = torch.linalg.inv(blend + 0.5 * blend.diagonal().mean() * torch.eye(6))
-    torch.testing.assert_close(head.whitening @ head.whitening, expected.float(), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(head.whitening @ head.whitening.T, expected.float(), rtol=1e-3, atol=1e-4)
 
 
 def test_freezing_gets_the_new_whitening_too(base):
@@ -172,7 +172,7 @@ def test_the_memory_holds_each_classs_own_image_mean_and_scatter(recipes):
     scatter = covariance(summaries - summaries.mean(1, keepdim=True), 120)
     damped = scatter + scatter.diagonal().mean() * torch.eye(64)
     torch.testing.assert_close(
-        model.head.whitening @ damped.float() @ model.head.whitening, torch.eye(64), rtol=0, atol=1e-2
+        model.head.whitening.T @ damped.float() @ model.head.whitening, torch.eye(64), rtol=0, atol=1e-2
     )
     odds = rehearsal_odds(model, torch.tensor([2]), 4, 0.5)
     assert odds.argmax() == 2 and odds.min() >= 0.125 and odds.sum() == pytest.approx(1)
