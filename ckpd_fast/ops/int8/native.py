@@ -15,6 +15,7 @@ INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512_vnni", "amx")
 # Each 16 inputs add less than 2¹⁵ to a 32-bit sum.
 _MOST_CHANNELS = 2**20
 _CPU = torch.device("cpu")
+_ANY = torch.zeros((), dtype=torch.float32, device=_CPU)
 
 
 class _Call(Structure):
@@ -60,7 +61,9 @@ def refusal(x: Tensor, weight: Tensor) -> str | None:
         return "it runs on a CPU only"
     if max(weight.shape) > _MOST_CHANNELS:
         return f"it takes at most {_MOST_CHANNELS} channels"
-    return libraries.refusal(x, weight) or (None if instruction_sets() else "it needs an x86 processor with AVX2")
+    if x.dtype != torch.float32:
+        return "it takes float32, float16 and bfloat16 only"
+    return libraries.refusal(_ANY) or (None if instruction_sets() else "it needs an x86 processor with AVX2")
 
 
 def _dense_rows(matrix: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ def _pack(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> _Packed:
 
 
 def forward(
-    rows: Tensor,
+    x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     b: Tensor | None,
@@ -98,14 +101,15 @@ def forward(
     std: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output and x Aᵀ. All but `weight` and the statistics are float32."""
-    count, outputs, rank = rows.shape[0], weight.shape[0], 0 if a is None else a.shape[0]
-    y, low = rows.new_empty(count, outputs), rows.new_empty(count, rank)
+    (outputs, inputs), rank = weight.shape, 0 if a is None else a.shape[0]
+    count = x.numel() // inputs
+    y, low = x.new_empty((*x.shape[:-1], outputs)), x.new_empty((count, rank))
     if not count:
         return y, low
-    rows, bias = _dense_rows(rows), None if bias is None else bias.contiguous()
+    rows, bias = _dense_rows(x.reshape(count, inputs)), None if bias is None else bias.contiguous()
     call, _workspace = _planned(rows, count, outputs, rank)
     frozen = packed(_pack, weight, mean, std)
-    call.packed, call.mean, call.gain, call.shift = (tensor.data_ptr() for tensor in frozen)
+    call.packed, call.mean, call.gain, call.shift = [tensor.data_ptr() for tensor in frozen]
     call.y, call.low, call.bias = y.data_ptr(), low.data_ptr(), None if bias is None else bias.data_ptr()
     if a is not None and b is not None:
         call.a, call.b = a.data_ptr(), b.data_ptr()

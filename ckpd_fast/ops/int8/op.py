@@ -13,7 +13,7 @@ from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.ops.int8 import native, reference
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
-from ckpd_fast.ops.tracing import needs_plain_pytorch
+from ckpd_fast.ops.tracing import is_eager, needs_plain_pytorch
 
 FLOAT = "float"
 
@@ -27,9 +27,9 @@ def _unless_training(x: Tensor, weight: Tensor) -> str | None:
 
 
 def _unrounded(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *statistics: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *statistics: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    return reference.add_terms(linear(rows, weight.to(rows.dtype)), rows, bias, b, a)
+    return reference.around(lambda rows: linear(rows, weight.to(x.dtype)), x, bias, b, a)
 
 
 INT8: Op[Any] = Op(
@@ -92,8 +92,9 @@ def int8_linear(
     wide = torch.promote_types(dtype, torch.float32)
     if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-    bias, b, a = (None if t is None else t.to(wide) for t in (bias, b, a))
-    return _int8(x.to(wide), weight, bias, b, a, mean, std, backend)[0].to(dtype)
+    x, bias, b, a = (t if t is None or t.dtype == wide else t.to(wide) for t in (x, bias, b, a))  # type: ignore[assignment]
+    y = _apply(x, weight, bias, b, a, mean, std, backend)[0]
+    return y if dtype == wide else y.to(dtype)
 
 
 def _check(
@@ -128,8 +129,7 @@ def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: 
     return adapter_linear(x, weight, b, a, bias)
 
 
-@torch.library.custom_op("ckpd_fast::int8_linear", mutates_args=())
-def _int8(
+def _forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -140,10 +140,10 @@ def _int8(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The output, and x Aᵀ (rows, r) for the backward pass."""
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        y, low = INT8.pick(backend, x, weight)(x.reshape(-1, x.shape[-1]), weight, bias, b, a, mean, std)
-    # Not a view: autograd refuses in-place activations on a view made inside an op.
-    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], weight.shape[0])), low
+    return INT8.pick(backend, x, weight)(x, weight, bias, b, a, mean, std)
+
+
+_int8 = torch.library.custom_op("ckpd_fast::int8_linear", _forward, mutates_args=())
 
 
 @_int8.register_fake
@@ -172,7 +172,7 @@ def _backward(ctx: Any, grad: Tensor | None, grad_low: Tensor | None) -> tuple[T
         if needs_x:
             # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
             factors = (None, None) if b is None else (a.T, b.T)
-            dx, back = _int8(grad, weight.T, None, *factors, None, None, ctx.backend)
+            dx, back = _apply(grad, weight.T, None, *factors, None, None, ctx.backend)
         if needs_b:
             db = (low.T @ rows).T
         if needs_a:
@@ -181,6 +181,23 @@ def _backward(ctx: Any, grad: Tensor | None, grad_low: Tensor | None) -> tuple[T
 
 
 _int8.register_autograd(_backward, setup_context=_save)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+def _apply(*inputs: Any) -> tuple[Tensor, Tensor]:
+    """Eager calls skip the dispatcher, whose first use imports `torch._dynamo`: a second of every short command."""
+    if not is_eager(*inputs[:2]):
+        return _int8(*inputs)
+    return _Eager.apply(*inputs) if torch.is_grad_enabled() else _forward(*inputs)
 
 
 def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:

@@ -17,22 +17,21 @@ _SAMPLES = 8
 _PACKED: WeakKeyDictionary[UntypedStorage, dict[tuple[Any, ...], tuple[Any, ...]]] = WeakKeyDictionary()
 
 
-def _state(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """Writes through `.data` and in inference mode leave the version as it is, so a few values are compared too."""
-    if tensor is None:
-        return None
-    count = min(_SAMPLES, *tensor.shape)
-    step = sum(size // count * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return 0 if tensor.is_inference() else tensor._version, tensor.as_strided((count,), (step,)).tolist()
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def packed(
     pack: Callable[[Tensor, Tensor | None, Tensor | None], T], weight: Tensor, mean: Tensor | None, std: Tensor | None
 ) -> T:
     """`pack(weight, mean, std)`, called again only when one of them has changed."""
+    (rows, columns), strides = weight.shape, weight.stride()
+    count = min(_SAMPLES, rows, columns)
+    # Writes through `.data` and in inference mode leave the version as it is, so a few values are compared too.
+    sample = weight.as_strided((count,), (rows // count * strides[0] + columns // count * strides[1],)).tolist()
+    state = [_version(weight), sample, *[None if t is None else (t.data_ptr(), _version(t)) for t in (mean, std)]]
     views = _PACKED.setdefault(weight.untyped_storage(), {})
-    view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, mean is None and std is None
-    state = [_state(weight), *(None if t is None else (t.data_ptr(), _state(t)) for t in (mean, std))]
+    view = weight.storage_offset(), rows, columns, strides, weight.dtype, mean is None and std is None
     if (kept := views.get(view)) is None or kept[0] != state:
         # Holding the statistics keeps their addresses from being reused.
         kept = views[view] = state, pack(weight, mean, std), mean, std

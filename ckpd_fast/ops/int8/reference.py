@@ -1,5 +1,7 @@
 """The int8 layer's arithmetic in plain PyTorch. `csrc/cpu/int8/rounding.h` explains the limits."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,7 +42,7 @@ def round_rows(rows: Tensor, norm: int) -> tuple[Tensor, Tensor]:
 
 
 def forward(
-    rows: Tensor,
+    x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     b: Tensor | None,
@@ -48,20 +50,26 @@ def forward(
     mean: Tensor | None,
     std: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and x Aᵀ, in the dtype of `rows`."""
-    weight = weight.to(rows.dtype)
-    centre, gain = centre_and_gain(weight, mean, std)
-    x, x_scales = round_rows((rows - centre) * gain, INPUT_NORM)
-    w, w_scales = round_rows(weight * gain.reciprocal(), WEIGHT_NORM)
-    return add_terms((x @ w.T) * w_scales.T * x_scales + weight @ centre, rows, bias, b, a)
+    """The output and x Aᵀ, in the dtype of `x`."""
+
+    def product(rows: Tensor) -> Tensor:
+        exact = weight.to(x.dtype)
+        centre, gain = centre_and_gain(exact, mean, std)
+        inputs, input_scales = round_rows((rows - centre) * gain, INPUT_NORM)
+        weights, weight_scales = round_rows(exact * gain.reciprocal(), WEIGHT_NORM)
+        return (inputs @ weights.T) * weight_scales.T * input_scales + exact @ centre
+
+    return around(product, x, bias, b, a)
 
 
-def add_terms(
-    y: Tensor, rows: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None
+def around(
+    product: Callable[[Tensor], Tensor], x: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """y + bias + (x Aᵀ) Bᵀ, and x Aᵀ."""
-    y = y if bias is None else y + bias
-    if b is None or a is None:
-        return y, rows.new_empty(len(rows), 0)
-    low = rows @ a.T
-    return y.addmm(low, b.T), low
+    """`product` of the rows of x, plus the bias and (x Aᵀ) Bᵀ; and x Aᵀ, (rows, r)."""
+    rows = x.reshape(-1, x.shape[-1])
+    with torch.autocast(x.device.type, enabled=False):
+        y = product(rows) if bias is None else product(rows) + bias
+        low = rows.new_empty(len(rows), 0) if a is None else rows @ a.T
+        y = y if b is None else y.addmm(low, b.T)
+    # Not a view: autograd refuses in-place activations on a view made inside an op.
+    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1])), low
