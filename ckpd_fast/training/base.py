@@ -20,7 +20,7 @@ from ckpd_fast.training.objective import Objective
 from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
 
-_CALIBRATION_TOKENS = 8192
+_CALIBRATION_TOKENS = 3072
 
 
 def run(
