@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/cpu/*.*)
+SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/*.*)
 
 .PHONY: demo test test-lowest lint bench bench-quick docs wheels offline
 
@@ -31,6 +31,7 @@ bench-quick: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m bench.pages
+	$(BIN)/mkdocs build
 
 # For `offline` on a Linux machine with that Python. The second line needs torchvision and transformers there.
 WHEELS_FOR ?= --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
@@ -53,10 +54,12 @@ $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install -e ".[dev]"
 	touch $@ $(VENV)/.installed
 
-# The reference functions of mamba-ssm and causal-conv1d, without their kernels. If this fails, their tests are skipped.
+# The reference functions of mamba-ssm and causal-conv1d, without their kernels. Their tests are skipped only where pip
+# reaches no registry, which asking for pip's own versions shows.
 $(VENV)/references: | $(VENV)/.dev
-	-MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE \
-	$(BIN)/pip install --no-cache-dir --no-deps --no-build-isolation --target $@ mamba-ssm causal-conv1d
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=TRUE CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE \
+	$(BIN)/pip install --no-cache-dir --no-deps --no-build-isolation --target $@ mamba-ssm causal-conv1d \
+	|| { rm -rf $@; ! $(BIN)/pip index versions --retries 1 pip >/dev/null 2>&1 && echo "No registry: mamba-ssm's tests are skipped"; }
 
 .venv-lowest/pins.txt: pyproject.toml
 	mkdir -p $(@D)

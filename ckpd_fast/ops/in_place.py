@@ -21,7 +21,7 @@ def on_rows(name: str, pool: Tensor, rows: Tensor | None, step: Callable[[Tensor
     """`step(pool[rows])`, with the states written back. A negative row is an empty slot, whose output is zero."""
     if rows is None:
         return step(pool)
-    if len(rows) and not torch.compiler.is_compiling() and rows.max() >= len(pool):
+    if not torch.compiler.is_compiling() and len(rows) and rows.max() >= len(pool):
         raise ValueError(f"{name}: has the row {int(rows.max())}, but the state has {len(pool)} rows")
     live, states = rows >= 0, pool[rows.clamp(min=0)]
     out = step(states)

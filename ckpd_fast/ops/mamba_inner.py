@@ -63,13 +63,13 @@ def mamba_inner_fn(
     check_shape("delta_proj_weight", delta_proj_weight, channels=channels, rank=None)
     check_shape("x_proj_weight", x_proj_weight, rows=None, channels=channels)
     check_shape("out_proj_weight", out_proj_weight, width=None, channels=channels)
-    check_shape("out_proj_bias", out_proj_bias, width=len(out_proj_weight))
+    check_shape("out_proj_bias", out_proj_bias, width=out_proj_weight.shape[0])
     check_shape("dt_rms_weight", dt_rms_weight, channels=channels)
     for name, tensor in by_state.items():
         check_shape(name, tensor, states=states)
     rank = delta_proj_weight.shape[1]
-    if len(x_proj_weight) < (rows := rank + states * ((B is None) + (C is None))):
-        raise ValueError(f"x_proj_weight: expected {rows} rows, for Δ, B and C, got {len(x_proj_weight)}")
+    if x_proj_weight.shape[0] < (rows := rank + states * ((B is None) + (C is None))):
+        raise ValueError(f"x_proj_weight: expected {rows} rows, for Δ, B and C, got {x_proj_weight.shape[0]}")
     if checkpoint_lvl not in (0, 1):
         raise ValueError(f"checkpoint_lvl: expected 0 or 1, got {checkpoint_lvl!r}")
 

@@ -1,5 +1,7 @@
 """Where the host waits for the device, and the step as a CUDA graph. These are counts, not timings."""
 
+import gc
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 import ckpd_fast as ckpd
 from ckpd_fast.models.heads.prototype import PrototypeHead
 from ckpd_fast.ops.svd import gram
+from ckpd_fast.training.graphs import Graphed
 from ckpd_fast.training.step import Stepper
 from tests.simulated.stream import counting
 from tests.tiny import pairs
@@ -40,7 +43,7 @@ def test_the_count_sees_each_kind_of_wait_and_devices_do_not_mix(waits):
 
 
 @pytest.mark.parametrize("options", [{}, {"scaling": "max"}, {"method": "asvd"}])
-def test_a_replay_waits_once_at_its_end(waits, options):
+def test_a_calibration_waits_once_at_its_end(waits, options):
     model = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(8, 2, 24, batch_first=True)).cuda()
     with waits() as found:
         ckpd.calibrate(model, [torch.randn(2, 5, 8)] * 4, **options)
@@ -66,7 +69,7 @@ def test_decomposing_vit_b_waits_at_most_ten_times_and_takes_no_full_svd(waits, 
 
 @pytest.mark.parametrize("head", RECIPES)
 def test_steps_never_wait_and_a_graph_gives_the_eager_result(recipes, head, waits, monkeypatch):
-    step, replay, found, replays = Stepper.__call__, torch.cuda.CUDAGraph.replay, [], []
+    step, replay, found, launches = Stepper.__call__, torch.cuda.CUDAGraph.replay, [], []
 
     def watched(stepper, batch, scale):
         # A real capture waits once, to free memory.
@@ -76,25 +79,50 @@ def test_steps_never_wait_and_a_graph_gives_the_eager_result(recipes, head, wait
         return loss
 
     monkeypatch.setattr(Stepper, "__call__", watched)
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: launches.append(replay(graph)))
     eager = trained(recipes, head, **{"runtime.cuda_graph": False})
-    assert not replays
+    assert not launches
     torch.testing.assert_close(trained(recipes, head), eager, rtol=1e-3, atol=1e-4)
-    assert len(replays) == 2 * 3 and not found, found
+    assert len(launches) == 2 * 3 and not found, found
 
 
-def test_a_step_that_cannot_be_captured_runs_eagerly(recipes, monkeypatch):
+def test_a_step_that_waits_runs_eagerly_and_is_never_captured(recipes, monkeypatch):
     losses = PrototypeHead.row_losses
 
-    def refusing(*arguments):
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("not while capturing")
-        return losses(*arguments)
+    def waiting(head, features, *rest):
+        assert not torch.cuda.is_current_stream_capturing() and features.isfinite().all()
+        return losses(head, features, *rest)
 
-    monkeypatch.setattr(PrototypeHead, "row_losses", refusing)
-    with pytest.warns(UserWarning, match="runs eagerly.*not while capturing"):
+    monkeypatch.setattr(PrototypeHead, "row_losses", waiting)
+    with pytest.warns(UserWarning, match="runs eagerly.*waits for the GPU"):
         fallen = trained(recipes, "prototype")
     torch.testing.assert_close(fallen, trained(recipes, "prototype", **{"runtime.cuda_graph": False}))
+
+
+def test_a_capture_that_fails_names_the_setting():
+    def refusing(x):
+        y = x + 1
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("not while capturing")
+        return y
+
+    graphed, x = Graphed(refusing, torch.device("cuda")), torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError, match=r"not while capturing.*runtime\.cuda_graph=false"):
+        for _ in range(3):
+            graphed(x)
+
+
+def test_a_finished_session_frees_its_graph_without_the_garbage_collector(recipes, monkeypatch):
+    replay, graphs = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: graphs.append(weakref.ref(graph)) or replay(graph)
+    )
+    gc.disable()
+    try:
+        trained(recipes, "prototype")
+        assert graphs and not any(graph() for graph in graphs)
+    finally:
+        gc.enable()
 
 
 def test_a_graph_takes_most_of_a_steps_launches_from_the_host(recipes, monkeypatch, pytestconfig, record_property):
@@ -110,7 +138,7 @@ def test_a_graph_takes_most_of_a_steps_launches_from_the_host(recipes, monkeypat
 
     monkeypatch.setattr(Stepper, "__call__", counted)
     trained(recipes, "etf")
-    eager, replayed = counts[-4], counts[-1]
-    record_property("launches", (eager.total(), replayed.total()))
-    assert eager["merge_kernel"] and not eager["graph"] and replayed["graph"] == 1 and not replayed["merge_kernel"]
-    assert replayed.total() < eager.total() / 3
+    eager, graphed = counts[-4], counts[-1]
+    record_property("launches", (eager.total(), graphed.total()))
+    assert eager["merge_kernel"] and not eager["graph"] and graphed["graph"] == 1 and not graphed["merge_kernel"]
+    assert graphed.total() < eager.total() / 3

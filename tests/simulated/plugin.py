@@ -79,6 +79,7 @@ def _patch_torch():
     torch.cuda.is_current_stream_capturing = lambda: bool(stream.graph)
     torch.cuda.synchronize = lambda *_: stream.wait("synchronize")
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(stream, "debug_mode", mode)
+    torch.cuda.get_sync_debug_mode = lambda: stream.debug_mode
     torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
     torch.Tensor.pin_memory = torch.Tensor.clone
     torch.UntypedStorage.clone = _cloned

@@ -83,7 +83,7 @@ def _adapter(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | Non
     with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
         y = forward(x.reshape(-1, x.shape[-1]), frozen, b, a, bias)
     # Not a view: autograd refuses in-place activations on a view made inside an op.
-    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(frozen)))
+    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], frozen.shape[0]))
 
 
 @_adapter.register_fake

@@ -38,4 +38,6 @@ def run(
     library.call(function, kind(library.place(), *sizes, *views))
     if taken[0] is not state:
         state.copy_(taken[0])
+    # A graph that saved the state must learn that native code has overwritten it.
+    torch.autograd.graph.increment_version(state)
     return out.to(x.dtype)

@@ -61,8 +61,8 @@ def causal_conv1d(
     check_shape("x", x, batch=None, channels=None, length=None)
     lag = check_filter(x, weight, bias, activation) - 1
     for name, tensor in states.items():
-        check_shape(name, tensor, batch=len(x), channels=x.shape[1], kept=lag)
-    check_integers("seq_idx", seq_idx, x.device, batch=len(x), length=x.shape[2])
+        check_shape(name, tensor, batch=x.shape[0], channels=x.shape[1], kept=lag)
+    check_integers("seq_idx", seq_idx, x.device, batch=x.shape[0], length=x.shape[2])
     if seq_idx is not None and return_final_states:
         raise ValueError("return_final_states: packed sequences have no single final state; leave out seq_idx")
     if backend == to_mamba.MAMBA:
@@ -70,7 +70,7 @@ def causal_conv1d(
         return CONV.pick(backend, x)(x, weight, bias, *carried, activation)
 
     wide = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
-    offset = weight.new_zeros(len(weight)) if bias is None else bias
+    offset = weight.new_zeros(weight.shape[0]) if bias is None else bias
     taps = torch.cat([pad(weight.to(wide), (WIDTH - weight.shape[1], 0)).T, offset.to(wide)[None]])
     if initial_states is not None and seq_idx is not None and x.shape[2]:
         seq_idx = torch.cat([seq_idx[:, :1].expand(-1, lag), seq_idx], 1)

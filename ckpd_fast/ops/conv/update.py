@@ -22,7 +22,8 @@ def _native(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activ
 def _reference(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
     wide = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
     whole, width = torch.cat([state.to(wide), x.to(wide)], 2), weight.shape[1]
-    y = (whole[..., state.shape[2] - width + 1 :].unfold(2, width, 1) * weight[:, None]).sum(3)
+    first = state.shape[2] - width + 1
+    y = torch.stack([whole.narrow(2, first + k, x.shape[2]) * weight[:, k, None] for k in range(width)]).sum(0)
     y = y if bias is None else y + bias[:, None]
     state.copy_(whole[..., -state.shape[2] :])
     return (silu(y) if activate else y).to(x.dtype).contiguous()
@@ -56,12 +57,12 @@ def causal_conv1d_update(
     tokens = x[..., None] if x.ndim == 2 else x
     check_shape("x", tokens, batch=None, channels=None, length=None)
     width = check_filter(tokens, weight, bias, activation)
-    batch = len(x) if conv_state_indices is None else None
+    batch = x.shape[0] if conv_state_indices is None else None
     check_shape("conv_state", conv_state, batch=batch, channels=x.shape[1], kept=None)
     if (kept := conv_state.shape[2]) < width - 1:
         raise ValueError(f"conv_state: a width of {width} needs the last {width - 1} inputs, but it keeps {kept}")
-    check_integers("cache_seqlens", cache_seqlens, x.device, batch=len(x))
-    check_integers("conv_state_indices", conv_state_indices, x.device, batch=len(x))
+    check_integers("cache_seqlens", cache_seqlens, x.device, batch=x.shape[0])
+    check_integers("conv_state_indices", conv_state_indices, x.device, batch=x.shape[0])
     check_writable("conv_state", conv_state)
     inputs = tokens, weight, bias, activation is not None
     plain = needs_reference(backend, conv_state, x, weight, bias) and x.numel()

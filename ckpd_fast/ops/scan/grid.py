@@ -40,7 +40,9 @@ def selective_scan_2d(
     check_shape("delta_bias", delta_bias, orders=GRID_ORDERS, channels=channels)
 
     tokens, delta, B, C = (tensor.flatten(1, 2) for tensor in (u[:, :, :, None], delta, B, C))
-    inputs = ScanInputs(tokens, delta, A, B.unsqueeze(3), C.unsqueeze(3), D, delta_bias, None, True, max(height, 1))
+    inputs = ScanInputs(
+        tokens, delta, A, B.unsqueeze(3), C.unsqueeze(3), D, delta_bias, None, True, torch.sym_max(height, 1)
+    )
     return scan(inputs, backend)[0].reshape(u.shape)
 
 

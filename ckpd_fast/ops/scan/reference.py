@@ -41,6 +41,27 @@ class _Recurrence:
     def advance(self, h: Tensor, t: int) -> Tensor:
         return self.decay(t) * h + self.drive[t] * self.B[t]
 
+    def run(self) -> tuple[Tensor, Tensor]:
+        """The last state, and C·h at every step."""
+        A = self.A.clone()  # an exported loop cannot read a tensor that is neither an input nor a parameter
+
+        def take(h: Tensor, token: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+            step, drive, B, C = token
+            h = torch.exp(step * A) * h + drive * B
+            return h, (h * C).sum(-1, keepdim=True)
+
+        tokens = self.step, self.drive, self.B, self.C
+        if isinstance(self.shape[1], torch.SymInt):
+            # A Python loop would fix an exported program's length at that of its example.
+            from torch._higher_order_ops.scan import scan
+
+            return scan(take, self.start.contiguous(), tuple(part.contiguous() for part in tokens))
+        h, outputs = self.start, []
+        for token in zip(*tokens, strict=True):
+            h, output = take(h, token)
+            outputs.append(output)
+        return h, torch.stack(outputs)
+
 
 def _grid_tokens(height: int, length: int, device: torch.device) -> Tensor:
     rows = torch.arange(length, device=device)
@@ -51,18 +72,15 @@ def _grid_tokens(height: int, length: int, device: torch.device) -> Tensor:
 def forward(x: ScanInputs, keep_state: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the output before the gate, and the last state, which costs nothing to keep here."""
     scan = _Recurrence(x)
-    h, outputs = scan.start, []
-    for t in range(scan.shape[1]):
-        h = scan.advance(h, t)
-        outputs.append((h * scan.C[t]).sum(-1, keepdim=True))
-    y = scan.by_token(torch.stack(outputs) + x.D[..., None] * scan.u)[..., 0]
+    h, outputs = scan.run()
+    y = scan.by_token(outputs + x.D[..., None] * scan.u)[..., 0]
     if x.height:
         y = y.sum(2, keepdim=True)
     return y if x.z is None else y * silu(x.z.to(scan.dtype)), y, h
 
 
 def backward(x: ScanInputs, y: Tensor, dout: Tensor, dstate: Tensor | None) -> list[Tensor]:
-    """The gradients of `x.tensors()`. States are replayed from √length checkpoints."""
+    """The gradients of `x.tensors()`. States are recomputed from √length checkpoints."""
     scan = _Recurrence(x)
     dout, dz = dout.to(scan.dtype), []
     if x.z is not None:

@@ -21,7 +21,7 @@ def _native(*arguments: Any) -> Tensor:
     *tensors, soft = arguments
     state, B = tensors[0], tensors[4]
     heads, groups = (state.shape[1], B.shape[1]) if state.ndim == 4 else (1, 1)
-    sizes = len(state), heads, *state.shape[-2:], heads // groups, soft
+    sizes = state.shape[0], heads, *state.shape[-2:], heads // groups, soft
     return to_steps.run("ckpd_scan_step_run", abi.ScanStep, sizes, tensors, _HEADED if state.ndim == 4 else _PLAIN)
 
 
@@ -77,15 +77,15 @@ def selective_state_update(
     heads = {"heads": state.shape[1]} if state.ndim == 4 else {}
     check_shape("state", state, batch=None, **heads, channels=None, states=None)
     axes, states = heads | {"channels": state.shape[-2]}, state.shape[-1]
-    check_shape("x", x, batch=len(state) if state_batch_indices is None else None, **axes)
-    check_shape("dt", dt, batch=len(x), **axes)
-    check_shape("z", z, batch=len(x), **axes)
+    check_shape("x", x, batch=state.shape[0] if state_batch_indices is None else None, **axes)
+    check_shape("dt", dt, batch=x.shape[0], **axes)
+    check_shape("z", z, batch=x.shape[0], **axes)
     check_shape("A", A, **axes, states=states)
-    check_shape("B", B, batch=len(x), **({"groups": None} if heads else {}), states=check_states(A))
-    check_shape("C", C, batch=len(x), **({"groups": B.shape[1]} if heads else {}), states=states)
+    check_shape("B", B, batch=x.shape[0], **({"groups": None} if heads else {}), states=check_states(A))
+    check_shape("C", C, batch=x.shape[0], **({"groups": B.shape[1]} if heads else {}), states=states)
     check_shape("D", D, **axes)
     check_shape("dt_bias", dt_bias, **axes)
-    check_integers("state_batch_indices", state_batch_indices, x.device, batch=len(x))
+    check_integers("state_batch_indices", state_batch_indices, x.device, batch=x.shape[0])
     check_writable("state", state)
     if heads and (not B.shape[1] or state.shape[1] % B.shape[1]):
         raise ValueError(f"B: {B.shape[1]} groups do not divide {state.shape[1]} heads")
