@@ -1,7 +1,8 @@
-"""The self-contained HTML page, and the same tables as files."""
+"""The self-contained HTML page, and the same tables and plots as files."""
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,20 @@ def write_tables(groups: Sequence[Group], folder: Path) -> None:
     for name, table in named.items():
         # Without the byte-order mark, Excel garbles ± and accents.
         write_text(folder / f"{name}.csv", "\ufeff" + formats.csv_text([table.header, *table.rows]))
+
+
+def write_plots(groups: Sequence[Group], folder: Path) -> None:
+    """The page's plots as PDF files in `plots/`. Those of one run are numbered by its row in the summary table."""
+    figures: dict[str, Figure | None] = {"accuracy": plots.accuracy_curves(groups)}
+    for row, group in enumerate(groups, 1):
+        figures |= {f"classes-{row}": plots.class_curves(group.first), f"layers-{row}": plots.layer_map(group.first)}
+    for name, figure in figures.items():
+        if figure is not None:
+            plots.save(figure, folder / "plots" / f"{name}.pdf")
+    # An earlier report's plot would pass for one of this report's runs.
+    for path in (folder / "plots").glob("*.pdf"):
+        if re.fullmatch(r"(classes|layers)-\d+", path.stem) and figures.get(path.stem) is None:
+            path.unlink()
 
 
 def _inline(figure: Figure | None) -> str | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -25,7 +26,8 @@ def literal(text: str) -> str:
 
 def save(figure: Figure, path: Path) -> None:
     """In the format that the suffix names."""
-    with replacing(path if path.suffix else path.with_suffix(".png")) as draft:
+    # Many publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    with replacing(path if path.suffix else path.with_suffix(".png")) as draft, rc_context({"pdf.fonttype": 42}):
         figure.savefig(draft, dpi=130)
 
 

@@ -54,3 +54,18 @@ def test_users_text_stays_text(tmp_path):
     assert list(csv.reader((tmp_path / "summary.csv").read_text("utf-8-sig").splitlines()))[1][0] == "'=1+1|$\\x$_&"
     assert r"| =1+1\|\$\\x\$\_\& |" in (tmp_path / "tables.md").read_text(encoding="utf-8")
     assert r"=1+1\textbar{}\$\textbackslash{}x\$\_\& &" in (tmp_path / "tables.tex").read_text(encoding="utf-8")
+
+
+def test_each_plot_is_a_file_for_a_paper_and_none_outlives_its_run(run, tmp_path):
+    frozen = copy.deepcopy(run)
+    frozen["config"]["adapt"]["method"] = "freeze"
+    for session in frozen["sessions"]:
+        session["scores"] = {}
+    page.write_plots(group_runs({"a": run, "b": frozen}), tmp_path)
+    files = {path.name: path.read_bytes() for path in (tmp_path / "plots").iterdir()}
+    assert set(files) == {"accuracy.pdf", "classes-1.pdf", "layers-1.pdf", "classes-2.pdf"}
+    assert all(pdf.startswith(b"%PDF") and b"/Type3" not in pdf for pdf in files.values())
+
+    (tmp_path / "plots/mine.pdf").touch()
+    page.write_plots(group_runs({"b": frozen}), tmp_path)
+    assert {path.name for path in (tmp_path / "plots").iterdir()} == {"accuracy.pdf", "classes-1.pdf", "mine.pdf"}
