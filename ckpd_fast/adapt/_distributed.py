@@ -1,6 +1,6 @@
 """Share calibration and decomposition among the ranks of the default process group."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -27,12 +27,12 @@ def reduce_sums(totals: dict[Key, Tensor], images: int, layers: Mapping[str, Lay
     return reduced, sum(count for count, _ in reports)
 
 
-def divide(work: Callable[[list[str]], list[T]], names: Sequence[str], layers: Mapping[str, Layer]) -> list[T]:
-    """`work(names)`, with each rank computing a share. The results must be on the CPU; every rank gets the same."""
+def divide(work: Callable[[list[str]], list[T]], weights: Mapping[str, Tensor]) -> list[T]:
+    """`work` on the names of `weights`, a share on each rank. The results must be on the CPU. Every rank gets all."""
     # Dealing from the largest down evens out the load.
-    dealt = sorted(names, key=lambda name: -layers[name].weight.numel())
+    dealt = sorted(weights, key=lambda name: -weights[name].numel())
     with failing_together(True):
         share = dealt[dist.get_rank() :: dist.get_world_size()]
         mine = dict(zip(share, work(share), strict=True))
     results = {name: result for part in gather(mine) for name, result in part.items()}
-    return [results[name] for name in names]
+    return [results[name] for name in weights]

@@ -22,9 +22,9 @@ class Method:
     factors: Factors | None = None
     """B and A of a given rank, for a method that finds them itself."""
     magnitudes: bool = False
-    """Whether replay also gathers the mean of |X|."""
+    """Whether calibration also gathers the mean of |X|."""
     covariances: bool = False
-    """Whether replay keeps C for wide layers too, where W C would be less work."""
+    """Whether calibration keeps C for wide layers too, where W C would be less work."""
     needs_new: bool = False
     """Whether it needs the statistics of the new images too."""
     contrasts: bool = False
@@ -69,7 +69,16 @@ METHODS = Registry(
 
 
 def register_method(name: str, factors: Factors, *, replace: bool = False) -> None:
-    """Let `method = name` start each chosen layer from `factors(site, rank)`: B (d_out, rank) and A (rank, d_in)."""
+    """Let `method = name` start each chosen layer from `factors(site, rank)`: B (d_out, rank) and A (rank, d_in).
+
+    Example:
+        >>> import torch
+        >>> from ckpd_fast.extend import register_method
+        >>> def first_inputs(site, rank):
+        ...     d_out, d_in = site.weight.shape
+        ...     return torch.zeros(d_out, rank), torch.eye(rank, d_in)
+        >>> register_method("first-inputs", first_inputs, replace=True)
+    """
     METHODS.add(name, Method(factors=factors, covariances=True), replace)
 
 

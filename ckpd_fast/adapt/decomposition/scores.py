@@ -45,6 +45,10 @@ def register_score(name: str, score: Callable[[Tensor, int], float], *, replace:
     """Let `select = name` take the layers with the lowest `score(spectrum, rank)`.
 
     `spectrum` holds the singular values of a layer's W Ĉ: float64, descending.
+
+    Example:
+        >>> from ckpd_fast.extend import register_score
+        >>> register_score("share", lambda spectrum, rank: spectrum[-rank] / spectrum[0], replace=True)
     """
 
     def formula(ascending: Tensor) -> Tensor:

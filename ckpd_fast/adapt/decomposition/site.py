@@ -38,7 +38,7 @@ class Site:
         if self.name in stats.cross:
             added = ridge(upload(stats.mean_square[self.name], weight.device), self.damping)
             return torch.addcmul(upload(stats.cross[self.name], weight.device), weight, added)
-        dtype = _scoring_dtype(weight) if scoring else torch.float64
+        dtype = scoring_dtype(weight) if scoring else torch.float64
         # Its Gram matrix is quickest to form with the long side contiguous. Ĉ is symmetric.
         factors = weight.to(dtype), self.covariance(dtype)
         return linear(*factors[::-1]).T if len(weight) > weight.shape[1] else linear(*factors)
@@ -53,11 +53,12 @@ def ridge(mean: Tensor, damping: float) -> Tensor:
     return torch.where(mean > 0, damping * mean, 1.0)
 
 
-def _scoring_dtype(weight: Tensor) -> torch.dtype:
-    """Float32 for the spectrum of W Ĉ only where that is both faster and enough.
+def scoring_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype for the spectrum of W Ĉ. A nearly square W has a σ_min below float32's rounding of the product."""
+    return product_dtype(weight) if max(weight.shape) >= 2 * min(weight.shape) else torch.float64
 
-    A nearly square W has a σ_min below float32's rounding of the product, and a GPU may run float32 as TF32.
-    """
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    """Float32 only where it is faster than float64 and has all its digits. A GPU may run it as TF32."""
     precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    full_precision = weight.device.type == "cpu" and precision in ("none", "ieee")
-    return factor_dtype(weight) if full_precision and weight.shape[0] >= 2 * weight.shape[1] else torch.float64
+    return factor_dtype(weight) if weight.is_cpu and precision in ("none", "ieee") else torch.float64

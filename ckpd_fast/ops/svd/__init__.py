@@ -1,6 +1,7 @@
 """Spectra and smallest singular vectors of many matrices at once."""
 
 from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
+from ckpd_fast.ops.svd.leading import leading_eigenpairs
 from ckpd_fast.ops.svd.op import SVD, batched_svd
 
-__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "map_batches"]
+__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "leading_eigenpairs", "map_batches"]

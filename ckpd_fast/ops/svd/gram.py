@@ -1,4 +1,4 @@
-"""Singular values and the smallest singular vectors, through one batch of symmetric eigenproblems.
+"""Singular values and the extreme singular vectors, through one batch of symmetric eigenproblems.
 
 All functions take finite matrices that share a device and a short side n, and compute in float64. Each waits for a GPU
 a fixed number of times, however many matrices it has. Small factorisations go to the CPU, which is quicker at them.
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.ops.svd.eigh import eigh
-from ckpd_fast.ops.svd.reference import Triplet, direct_triplet
+from ckpd_fast.ops.svd.reference import Left, Triplet, direct_triplet
 from ckpd_fast.ops.svd.refining import RESOLVED, resolve
 from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams
 from ckpd_fast.runtime import download, upload
+
+Batch = Tensor | Sequence[Tensor]
 
 # The most that a long-side vector may lean on components that were not asked for.
 _LEAK = 1e-5
@@ -30,23 +32,57 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
     return _smallest(matrices, ranks, *eigh(lower_grams(matrices), vectors=True))
 
 
-def values_and_smallest(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Triplet]]:
-    """Both of the above, from one eigenproblem each."""
+def left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[Left]:
+    """For each (m, k) matrix and its rank r: U (m, r) and S (r,) descending of the r smallest or largest components."""
+    values, vectors = eigh(lower_grams(matrices), vectors=True)
+    return _left(matrices, ranks, largest, values, vectors, values.cpu())
+
+
+def values_and_left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[tuple[Tensor, Left]]:
+    """`singular_values` and `left`, from one eigenproblem each."""
     grams = lower_grams(matrices)
     values, vectors = eigh(grams, vectors=True)
-    return list(zip(resolve(matrices, grams, values.cpu()), _smallest(matrices, ranks, values, vectors), strict=True))
+    on_host = values.cpu()
+    found = _left(matrices, ranks, largest, values, vectors, on_host)
+    return list(zip(resolve(matrices, grams, on_host), found, strict=True))
 
 
-def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-    """For each (m, k) matrix and its rank r: U (m, r) and S (r,) descending of the r largest components."""
-    bases = [v[:, -rank:] for v, rank in zip(eigh(lower_grams(matrices), vectors=True)[1], ranks, strict=True)]
+def _left(
+    matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, values: Tensor, vectors: Tensor, on_host: Tensor
+) -> list[Left]:
+    """Where the eigenvalues show that squaring lost nothing, the eigenpairs are the answer. The rest get more care."""
+    found, doubtful = {}, []
+    for i, (matrix, rank) in enumerate(zip(matrices, ranks, strict=True)):
+        if _survives_squaring(on_host[i], rank, largest):
+            part = slice(-rank, None) if largest else slice(rank)
+            short, s = vectors[i, :, part].flip(1), values[i, part].flip(0).sqrt()
+            found[i] = matrix.double() @ (short / s) if is_tall(matrix) else short, s
+        else:
+            doubtful.append(i)
+    if doubtful:
+        parts = ([whole[i] for i in doubtful] for whole in (matrices, ranks, values, vectors))
+        triplets = (_largest if largest else _smallest)(*parts)
+        found.update((i, (u, s)) for i, (u, s, _) in zip(doubtful, triplets, strict=True))
+    return [found[i] for i in range(len(matrices))]
+
+
+def _survives_squaring(ascending: Tensor, rank: int, largest: bool) -> bool:
+    """Rounding the Gram matrix moves a value by ε λ_max, and turns the subspace by that over the gap at its edge."""
+    margin = ascending[-rank if largest else 0]
+    if not largest and rank < len(ascending):
+        margin = margin.minimum(ascending[rank] - ascending[rank - 1])
+    return bool(torch.finfo(torch.float64).eps * ascending[-1] < _LEAK * margin)
+
+
+def _largest(matrices: Sequence[Tensor], ranks: Sequence[int], _: Batch, vectors: Batch) -> list[Triplet]:
+    bases = [v[:, -rank:] for v, rank in zip(vectors, ranks, strict=True)]
     longs, cores = zip(*map(_within, matrices, bases), strict=True)
-    return [_rotated(*parts)[:2] for parts in zip(matrices, bases, longs, download(cores), strict=True)]
+    return [_rotated(*parts) for parts in zip(matrices, bases, longs, download(cores), strict=True)]
 
 
-def _smallest(matrices: Sequence[Tensor], ranks: Sequence[int], values: Tensor, vectors: Tensor) -> list[Triplet]:
+def _smallest(matrices: Sequence[Tensor], ranks: Sequence[int], values: Batch, vectors: Batch) -> list[Triplet]:
     """Eigenvectors that are not good enough are polished once. Those that still are not need a full SVD."""
-    bases = {i: vectors[i, :, :rank] for i, rank in enumerate(ranks)}
+    bases = {i: vectors[i][:, :rank] for i, rank in enumerate(ranks)}
     found = {}
     for polish in (False, True):
         if polish:

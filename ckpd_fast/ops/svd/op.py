@@ -13,7 +13,7 @@ from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
 from ckpd_fast.ops.tracing import refuse_derivative
 
 SVD: Op[Any] = Op("batched_svd", {"gram": Backend(gram), REFERENCE: Backend(reference)})
-"""Each backend has `singular_values`, `smallest_triplets`, `values_and_smallest` and `largest_left`."""
+"""Each backend has `singular_values`, `smallest_triplets`, `left` and `values_and_left`."""
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -60,6 +60,13 @@ def batched_svd(
     `matrices` are (m, n) in any mix of shapes and floating dtypes, on one device, or one (batch, m, n) tensor. Each
     gives U (m, rank), S (rank,) descending and Vh (rank, n), computed in float64 and returned as float32, or as float64
     for a float64 matrix. Backends: `"gram"` (batched eigenproblems) and `"reference"` (a loop of `torch.linalg.svd`).
+
+    Example:
+        >>> import torch
+        >>> from ckpd_fast import ops
+        >>> [(u, s, vh)] = ops.batched_svd([torch.diag(torch.tensor([3.0, 1.0, 2.0]))], rank=2)
+        >>> s
+        tensor([2., 1.])
     """
     if isinstance(matrices, Tensor) and matrices.ndim != 3:
         raise ValueError(f"matrices: expected a list of matrices or a 3-D tensor, got shape {tuple(matrices.shape)}")

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 Triplet = tuple[Tensor, Tensor, Tensor]
+Left = tuple[Tensor, Tensor]
+"""U and S."""
 
 
 def singular_values(matrices: Sequence[Tensor]) -> list[Tensor]:
@@ -16,13 +18,15 @@ def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[
     return [direct_triplet(matrix, rank) for matrix, rank in zip(matrices, ranks, strict=True)]
 
 
-def values_and_smallest(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Triplet]]:
-    return list(zip(singular_values(matrices), smallest_triplets(matrices, ranks), strict=True))
-
-
-def largest_left(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+def left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[Left]:
+    if not largest:
+        return [(u, s) for u, s, _ in smallest_triplets(matrices, ranks)]
     results = (torch.linalg.svd(matrix.double(), full_matrices=False) for matrix in matrices)
     return [(u[:, :rank].clone(), s[:rank].clone()) for (u, s, _), rank in zip(results, ranks, strict=True)]
+
+
+def values_and_left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[tuple[Tensor, Left]]:
+    return list(zip(singular_values(matrices), left(matrices, ranks, largest), strict=True))
 
 
 def direct_triplet(matrix: Tensor, rank: int) -> Triplet:

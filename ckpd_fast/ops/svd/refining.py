@@ -14,6 +14,8 @@ RESOLVED = 1e-12
 # Inverse iteration runs until what lies outside its block has shrunk by this much.
 _SHRINK = 4e5
 _MOST_STEPS = 24
+# A basis that is further than this from orthonormal would move the singular values by as much.
+_SKEW = 1e-6
 
 
 def resolve(matrices: Sequence[Tensor], grams: Tensor, eigenvalues: Tensor) -> list[Tensor]:
@@ -50,13 +52,29 @@ def _steps(eigenvalues: Tensor, lost: int) -> dict[int, int]:
 
 
 def _smallest(matrices: Sequence[Tensor], shifted: Tensor, block: int, steps: int) -> list[Tensor | None]:
-    """Each matrix's `block` least singular values, ascending; None where the factorisation failed."""
+    """Each matrix's `block` least singular values, ascending; None where a factorisation failed."""
     lower, failed = torch.linalg.cholesky_ex(shifted)
     start = torch.randn(shifted.shape[1], block, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     basis = upload(start, shifted.device)
     for _ in range(steps):
-        half = torch.linalg.solve_triangular(lower, basis, upper=False)
-        basis = torch.linalg.qr(torch.linalg.solve_triangular(lower.mT, half, upper=True)).Q
+        half = _straightened(torch.linalg.solve_triangular(lower, basis, upper=False))
+        basis = _straightened(torch.linalg.solve_triangular(lower.mT, half, upper=True))
+    basis = _straightened(basis)
+    skew = torch.linalg.matrix_norm(basis.mT @ basis - torch.eye(block, dtype=basis.dtype, device=basis.device))
+    failed = (failed != 0) | ~(skew < _SKEW)
+    basis = basis.nan_to_num(0, 0, 0)
     within = [torch.linalg.qr(as_wide(m).double().T @ part, "r").R for m, part in zip(matrices, basis, strict=True)]
     *within, failed = download([*within, failed])
     return [None if bad else torch.linalg.svdvals(r).flip(0) for r, bad in zip(within, failed, strict=True)]
+
+
+def _straightened(columns: Tensor) -> Tensor:
+    """The same spans by Cholesky QR: orthonormal unless the columns were nearly dependent, and then far less so.
+
+    On CUDA, `torch.linalg.qr` takes tall matrices one at a time. Each step here takes the whole batch.
+    """
+    columns = columns / torch.linalg.vector_norm(columns, dim=1, keepdim=True)
+    gram = columns.mT @ columns
+    gram.diagonal(dim1=1, dim2=2).add_(RESOLVED)
+    upper = torch.linalg.cholesky_ex(gram).L.mT
+    return torch.linalg.solve_triangular(upper, columns, upper=True, left=False)

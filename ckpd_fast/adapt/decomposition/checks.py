@@ -1,0 +1,104 @@
+"""What `decompose` settles before any work: which layers take part, and whether its arguments fit together."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, listing
+from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
+from ckpd_fast.adapt._inject import refuse_injected
+from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
+from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.decomposition.methods import Method, decomposing
+from ckpd_fast.adapt.decomposition.scores import Score
+from ckpd_fast.adapt.decomposition.site import Site, factor_dtype
+from ckpd_fast.runtime import download
+
+
+def find_method(method: str, mode: str, stats: Statistics) -> Method:
+    """The method of that name, if it has this mode and can use these statistics."""
+    check_type("stats", stats, Statistics)
+    how = decomposing(method)
+    check_choice("mode", mode, ("kpm", "ipm"))
+    if mode == "ipm" and not how.matrix:
+        raise ValueError(f'mode: "ipm" needs a method that splits off components, which {method!r} does not')
+    if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
+        raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
+    return how
+
+
+def check_numbers(damping: float, memory_budget: int) -> None:
+    if not 0 <= damping < math.inf:
+        raise ValueError(f"damping: expected a finite number of at least 0, got {damping}")
+    if not memory_budget >= 1:
+        raise ValueError(f"memory_budget: expected a positive number of bytes, got {memory_budget}")
+
+
+def check_new(method: str, new: Statistics | None, names: Collection[str]) -> None:
+    if not (isinstance(new, Statistics) and set(names) <= set(new.covariance)):
+        raise ValueError(
+            f'new: method="{method}" needs calibrate(..., method="{method}") of the new images, on the same layers'
+        )
+
+
+def find_candidates(model: nn.Module, stats: Statistics, rank: int) -> tuple[dict[str, Layer], dict[str, str]]:
+    """The calibrated layers that are large enough for `rank`, and why each other layer is left out."""
+    layers = look_up("stats", model, stats.layers)
+    refuse_injected(model)
+    sides = {name: min(layer.weight.shape) for name, layer in layers.items()}
+    check_count("rank", rank, max(sides.values()), f"the largest short side among {listing(layers, 4)}")
+    small = {name: f"rank {rank} is above its short side, {side}" for name, side in sides.items() if side < rank}
+    refuse_named("rank", stats.named, small)
+    return {name: layer for name, layer in layers.items() if name not in small}, stats.skipped | small
+
+
+def find_eligible(
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    skipped: Mapping[str, str],
+    select: str | Sequence[str],
+    score: Score,
+    top_k: int | None,
+) -> tuple[list[str], int]:
+    """The layers that `select` allows, and how many of them to take."""
+    if isinstance(select, str):
+        count = len(layers) if top_k is None else top_k
+        unwatched = find_layers(model, convolutions=True).keys() - find_layers(model).keys() - {*layers, *skipped}
+        hint = "; calibrate(..., convolutions=True) adds the convolutions" if unwatched else ""
+        check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}{hint}")
+        return list(score.shortlist(list(layers), count)), count
+    known = {
+        name: layer
+        for name, layer in find_layers(model, convolutions=True).items()
+        if name in layers or name in skipped
+    }
+    names, named = match("select", select, known)
+    usable = [name for name in names if name in layers]
+    refuse_named("select", named if usable else names, skipped)
+    return usable, len(usable)
+
+
+def checked_factors(method: str, site: Site, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    if b.ndim != 2 or a.ndim != 2 or (len(b), a.shape[1]) != site.weight.shape or b.shape[1] != len(a):
+        shapes = f"B {tuple(b.shape)} and A {tuple(a.shape)}"
+        raise ValueError(f"method: {method!r} gave {shapes} for layer {site.name!r} of {tuple(site.weight.shape)}")
+    return b.to(factor_dtype(site.weight)), a.to(factor_dtype(site.weight))
+
+
+def checked_fingerprints(weights: Mapping[str, Tensor], stats: Statistics) -> dict[str, Tensor]:
+    """Each weight's fingerprint. It shows a weight that is not finite, or not the one that `stats` were taken with."""
+    sketches = {name: fingerprint(weight) for name, weight in weights.items()}
+    stored = {name: sketch for name, sketch in stats.fingerprints.items() if name in weights}
+    found = download([*sketches.values(), *(mismatch(sketches[name], sketch) for name, sketch in stored.items())])
+    gaps = dict(zip(stored, found[len(weights) :], strict=True))
+    for (name, weight), sketch in zip(weights.items(), found, strict=False):
+        if not sketch.isfinite().all():
+            raise ValueError(f"model: the weight of layer {name!r} has NaN or infinite values")
+        if name in stats.cross:
+            fits = stats.cross[name].shape == weight.shape and bool(gaps.get(name, 0) <= 1e-4)
+        else:
+            fits = len(stats.covariance[name]) == weight.shape[1]
+        if not fits:
+            raise ValueError(f"stats: they were taken with another weight in layer {name!r}; calibrate again")
+    return sketches

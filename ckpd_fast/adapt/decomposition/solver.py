@@ -1,0 +1,70 @@
+"""Eigenproblems for many layers: in batches within a memory budget, and shared among the ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ckpd_fast.adapt import _distributed
+from ckpd_fast.adapt.decomposition.condensed import condensed
+from ckpd_fast.adapt.decomposition.methods import split
+from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.ops.svd import map_batches
+
+T = TypeVar("T")
+
+Pair = tuple[Tensor, Tensor]
+"""B and A."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Each matrix is formed when its batch's turn comes, and dropped afterwards."""
+
+    sites: Mapping[str, Site]
+    backend: Any
+    """One of `ops.svd.SVD`'s."""
+    largest: bool
+    """Whether factors come from the largest components, and not the smallest."""
+    memory_budget: int
+    distributed: bool
+
+    def spectra(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """The singular values of each W Ĉ."""
+        return self._each(names, self._spectra)
+
+    def factors(self, matrix: Callable[[Site], Tensor], ranks: Mapping[str, int]) -> dict[str, Pair]:
+        """B and A from the components of each `matrix(site)`."""
+        return self._each(list(ranks), partial(self._factors, matrix, ranks))
+
+    def spectra_and_factors(self, names: Sequence[str], rank: int) -> dict[str, tuple[Tensor, Pair]]:
+        """Both of the above for W Ĉ, from one eigenproblem a layer."""
+        return self._each(names, partial(self._spectra_and_factors, rank))
+
+    def _spectra(self, batch: list[Site]) -> list[Tensor]:
+        return self.backend.singular_values([condensed(site) for site in batch])
+
+    def _factors(self, matrix: Callable[[Site], Tensor], ranks: Mapping[str, int], batch: list[Site]) -> list[Pair]:
+        found = self.backend.left(list(map(matrix, batch)), [ranks[site.name] for site in batch], self.largest)
+        return [self._split(site, *components) for site, components in zip(batch, found, strict=True)]
+
+    def _spectra_and_factors(self, rank: int, batch: list[Site]) -> list[tuple[Tensor, Pair]]:
+        found = self.backend.values_and_left([site.weighted() for site in batch], [rank] * len(batch), self.largest)
+        return [(values, self._split(site, *left)) for site, (values, left) in zip(batch, found, strict=True)]
+
+    def _split(self, site: Site, u: Tensor, s: Tensor) -> Pair:
+        b, a = split(site.weight, u, s)
+        return (b.cpu(), a.cpu()) if self.distributed else (b, a)
+
+    def _each(self, names: Sequence[str], solve: Callable[[list[Site]], list[T]]) -> dict[str, T]:
+        weights, work = {name: self.sites[name].weight for name in names}, partial(self._in_batches, solve)
+        found = _distributed.divide(work, weights) if self.distributed and names else work(list(names))
+        return dict(zip(names, found, strict=True))
+
+    def _in_batches(self, solve: Callable[[list[Site]], list[T]], names: list[str]) -> list[T]:
+        sites = [self.sites[name] for name in names]
+        return map_batches(
+            lambda batch: solve([sites[i] for i in batch]), [s.weight for s in sites], self.memory_budget
+        )
