@@ -49,11 +49,16 @@ def language_model_plot() -> Figure:
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots()
     for (method, changes), marker in zip(_changes().items(), "oxs", strict=True):
-        axes.plot(*zip(*((-new, old) for new, old in changes.values()), strict=True), marker=marker, label=method)
+        # A run that diverged would squeeze the others into a corner. The table has it.
+        points = {rate: (-new, old) for rate, (new, old) in changes.items() if new < 0}
+        (line,) = axes.plot(*zip(*points.values(), strict=True), marker=marker, label=method)
+        for rate, point in points.items() if marker != "x" else ():  # CorDA's points lie on ours
+            axes.annotate(f"{rate:g}", point, (5, -11), textcoords="offset points", color=line.get_color(), size=8)
+    axes.margins(0.08)
     axes.set(
         xlabel="learned: fall in held-out loss on code",
         ylabel="forgotten: rise in held-out loss on prose",
-        title="One point for each learning rate; lower right is better",
+        title="Points are labelled with their learning rate. Lower right is better",
     )
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
