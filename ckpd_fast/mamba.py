@@ -10,7 +10,17 @@ from ckpd_fast import ops
 
 
 def patch_mamba(model: nn.Module) -> None:
-    """Make each `MambaMixer` in the model use our ops, in place. Its weights, names and cache stay the library's."""
+    """Make each `MambaMixer` in the model use our ops, in place. Its weights, names and cache stay the library's.
+
+    Example:
+        ```python
+        from transformers import MambaConfig, MambaModel
+
+        model = MambaModel(MambaConfig(vocab_size=100, hidden_size=32, num_hidden_layers=2))
+        ckpd.patch_mamba(model)
+        hidden = model(torch.randint(100, (1, 20))).last_hidden_state
+        ```
+    """
     mixers = _mixers(model)
     if not mixers:
         raise ValueError(
@@ -26,7 +36,17 @@ def patch_mamba(model: nn.Module) -> None:
 
 
 def unpatch_mamba(model: nn.Module) -> None:
-    """Undo `patch_mamba`."""
+    """Undo `patch_mamba`.
+
+    Example:
+        ```python
+        from transformers import MambaConfig, MambaModel
+
+        model = MambaModel(MambaConfig(vocab_size=100, hidden_size=32, num_hidden_layers=2))
+        ckpd.patch_mamba(model)
+        ckpd.unpatch_mamba(model)  # the library's own code runs again
+        ```
+    """
     for mixer in filter(_is_patched, _mixers(model).values()):
         del mixer.forward
 

@@ -1,10 +1,42 @@
 import json
+import os
+import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
 
 from bench import offline
+
+HANGS = """
+import signal, time
+def test_fails(): assert "the reason" == ""
+def test_hangs():
+    signal.signal(signal.SIGINT, {})
+    open("hanging", "w").close()
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "signal.SIG_IGN"])
+def test_a_stage_that_runs_out_of_time_keeps_its_failures_and_names_the_test_that_hung(tmp_path, monkeypatch, handler):
+    (tmp_path / "test_a.py").write_text(HANGS.format(handler))
+    wait = subprocess.Popen.wait
+
+    def until_it_hangs(stage, timeout=None):
+        while not (tmp_path / "hanging").exists() and stage.poll() is None:
+            time.sleep(0.05)
+        return wait(stage, timeout)
+
+    environment = os.environ | {"PYTHONPATH": str(offline.ROOT), "PYTHONUNBUFFERED": "1"}
+    monkeypatch.setattr(subprocess.Popen, "wait", until_it_hangs)
+    monkeypatch.setattr(offline, "ROOT", tmp_path)
+    monkeypatch.setattr(offline, "GRACE_SECONDS", 1 if "IGN" in handler else 60)
+    with (tmp_path / "log").open("w") as log:
+        assert offline.run_stage(["-m", "pytest", "-p", "bench.offline", "-v"], 0, environment, log) == "out of time"
+    log = (tmp_path / "log").read_text()
+    assert "the reason" in log and "::test_hangs" in log and ("1 failed" in log) != ("IGN" in handler)
 
 
 def test_stages_use_carried_wheels_skip_what_is_missing_and_keep_to_their_deadlines(tmp_path, monkeypatch):

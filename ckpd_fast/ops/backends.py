@@ -95,7 +95,15 @@ def for_backward(requested: str) -> str:
 
 
 def last_choices() -> dict[str, Choice]:
-    """The backend of each op's latest call, by op name: in this thread or, if it made none, in any other."""
+    """The backend of each op's latest call, by op name: in this thread or, if it made none, in any other.
+
+    Example:
+        ```python
+        ckpd.ops.causal_conv1d(torch.randn(2, 8, 100), torch.randn(8, 4))
+        choice = ckpd.ops.last_choices()["causal_conv1d"]
+        print(choice.backend, choice.reason)
+        ```
+    """
     return _last_anywhere | _thread.last
 
 
@@ -112,7 +120,14 @@ def recording() -> Iterator[dict[str, Choice]]:
 
 @contextmanager
 def reference_only() -> Iterator[None]:
-    """Make `"auto"` pick the plain-PyTorch reference of every op, for this thread's calls and their gradients."""
+    """Make `"auto"` pick the plain-PyTorch reference of every op, for this thread's calls and their gradients.
+
+    Example:
+        ```python
+        with ckpd.ops.reference_only():
+            y = ckpd.ops.causal_conv1d(torch.randn(2, 8, 100), torch.randn(8, 4))
+        ```
+    """
     before, _thread.reference_only = _thread.reference_only, True
     try:
         yield

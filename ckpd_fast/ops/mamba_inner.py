@@ -46,6 +46,13 @@ def mamba_inner_fn(
         checkpoint_lvl: 0 or 1, with the same effect: the scan keeps no states at either. To drop the other activations
             too, wrap the call in `torch.utils.checkpoint`.
         b_rms_weight, c_rms_weight, dt_rms_weight: The weights of RMS norms on B, C and Δ, where there are any.
+
+    Example:
+        ```python
+        xz, taps = torch.randn(2, 16, 100), torch.randn(8, 1, 4)  # 8 channels, length 100
+        x_proj, delta_proj, out_proj = torch.randn(1 + 2 * 16, 8), torch.randn(8, 1), torch.randn(4, 8)
+        y = ckpd.ops.mamba_inner_fn(xz, taps, None, x_proj, delta_proj, out_proj, None, -torch.rand(8, 16))
+        ```
     """
     weights = {
         "x_proj_weight": x_proj_weight,

@@ -1,7 +1,7 @@
 // The backward scan of a tile.
 //
 // A first sweep records the state at the start of each chunk, in a workspace that each block reuses for all its
-// tasks. The chunks are then taken last to first: each replays its states into registers and runs the adjoint
+// tasks. The chunks are then taken last to first: each recomputes its states into registers and runs the adjoint
 // g_t = dy_t C_t + decay_(t+1) g_(t+1) back through them. dB and dC are summed over the tile before any atomic add.
 #pragma once
 
@@ -15,7 +15,7 @@ struct BackwardShared {
     float2 by_channel[S::kSteps][S::kStateThreads * S::kChannels + 2];  // (ddrive, dexponent) of each row of workers
     float2 by_state[S::kSteps][S::kChannelThreads][S::kStates + 2];     // (dB, dC) of each column
     float dy[S::kSteps][S::kChannels + 4];
-    // Each porter's own, kept out of the registers that the replayed states need.
+    // Each porter's own, kept out of the registers that the recomputed states need.
     float2 u_slope[S::kCarriedChannels][S::kThreads];  // slope = d step / d delta
     float2 dD_dbias[S::kCarriedChannels][S::kThreads];
     float skip[S::kCarriedChannels][S::kThreads];

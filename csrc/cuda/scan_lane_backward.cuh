@@ -1,7 +1,7 @@
 // The backward scan of a sequence with up to 16 states.
 //
 // As in scan_backward.cuh, a first sweep records the state at the start of each chunk, and the chunks are then taken
-// last to first. Each is replayed and reversed four states at a time, so that its states fit the registers.
+// last to first. Each is recomputed and reversed four states at a time, so that they fit the registers.
 #pragma once
 
 #include "scan_lane.cuh"

@@ -41,7 +41,7 @@ def _check_devices(name, args, kwargs):
         if target.device != source.device and target.numel() and not (args[2:] or (kwargs.get("non_blocking"),))[0]:
             stream.wait(f"a copy to {target.device}")
         elif source.is_cpu and stream.graph:
-            raise RuntimeError("a graph would read this host memory again at each replay")
+            raise RuntimeError("a graph would read this host memory again at each launch")
         return
     if name in _INDEXING:
         indices = _tensors(args[1])

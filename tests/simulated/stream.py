@@ -57,7 +57,7 @@ def counting():
 
 
 class Graph:
-    """As a real one, it runs nothing while it captures, and replays the same addresses and host values."""
+    """As a real one, it runs nothing while it captures, and launches with the same addresses and host values."""
 
     def __init__(self):
         self.launches, self.held = [], []

@@ -41,6 +41,13 @@ def adapter_linear(
     The result is (..., d_out) in the dtype of `x`, or in autocast's. The other tensors have that dtype too, or
     are fp32 beside a half-precision `x`; each gradient has the dtype of its tensor.
     Backends: `"triton"`, `"merged"` (PyTorch's matmuls in the cheapest order) and `"reference"`.
+
+    Example:
+        ```python
+        x, frozen = torch.randn(10, 64), torch.randn(32, 64)
+        b, a = torch.zeros(32, 4, requires_grad=True), torch.randn(4, 64, requires_grad=True)
+        ckpd.ops.adapter_linear(x, frozen, b, a).sum().backward()
+        ```
     """
     weights = {"frozen": frozen, "b": b, "a": a}
     check_tensors({"x": x, **weights}, {"bias": bias})

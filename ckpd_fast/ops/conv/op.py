@@ -50,6 +50,12 @@ def causal_conv1d(
         activation: None, `"silu"` or `"swish"`.
 
     The result has the shape and dtype of `x`; sums are float32 or wider.
+
+    Example:
+        ```python
+        x, weight = torch.randn(2, 8, 100), torch.randn(8, 4)
+        y = ckpd.ops.causal_conv1d(x, weight, activation="silu")  # (2, 8, 100)
+        ```
     """
     if in_order:
         named = seq_idx, initial_states, return_final_states or None, final_states_out, activation

@@ -52,6 +52,13 @@ def causal_conv1d_update(
         conv_state: (batch, channels, kept), oldest first, with kept ≥ width − 1.
         cache_seqlens: (batch,) tokens seen so far. `conv_state` is then a ring, with token t at t mod kept.
         conv_state_indices: (batch,) distinct rows of a larger `conv_state`. A negative one is skipped, and gives zeros.
+
+    Example:
+        ```python
+        state, weight = torch.zeros(2, 8, 3), torch.randn(8, 4)
+        for token in torch.randn(5, 2, 8):
+            y = ckpd.ops.causal_conv1d_update(token, state, weight)  # (2, 8)
+        ```
     """
     check_tensors({"x": x, "conv_state": conv_state, "weight": weight}, {"bias": bias})
     tokens = x[..., None] if x.ndim == 2 else x

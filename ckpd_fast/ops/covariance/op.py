@@ -32,6 +32,13 @@ def accumulate_covariance(cov: Tensor, x: Tensor, *, scale: Tensor | None = None
     `cov` is fp32 (d, d), `x` is (..., d) of any floating dtype, and `scale` is None or fp32 (x.shape[0],).
     Sums are fp32, also under autocast, and are not differentiated. The call never waits for the device:
     a non-finite `x` shows as a non-finite diagonal. Backends: `"triton"`, `"native"` (CPU) and `"reference"`.
+
+    Example:
+        ```python
+        cov = torch.zeros(64, 64)
+        for tokens in torch.randn(3, 8, 50, 64):
+            ckpd.ops.accumulate_covariance(cov, tokens)
+        ```
     """
     _check({"x": x}, {"cov": cov}, scale)
     check_shape("cov", cov, rows=x.shape[-1], columns=x.shape[-1])

@@ -27,6 +27,14 @@ def selective_scan_2d(
 
     Returns:
         y, with the shape and dtype of u. Dtypes may be mixed; states and sums are float32 or wider.
+
+    Example:
+        ```python
+        u, delta = torch.randn(2, 7, 7, 8), torch.randn(2, 7, 7, 4, 8)  # a 7×7 grid of 8 channels
+        B, C = torch.randn(2, 2, 7, 7, 4, 16)  # 16 states
+        A, D, bias = -torch.rand(4, 8, 16), torch.ones(4, 8), torch.zeros(4, 8)
+        y = ckpd.ops.selective_scan_2d(u, delta, A, B, C, D, bias)  # (2, 7, 7, 8)
+        ```
     """
     check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "delta_bias": delta_bias}, {})
     check_shape("u", u, batch=None, height=None, width=None, channels=None)

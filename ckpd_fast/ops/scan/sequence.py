@@ -46,6 +46,13 @@ def selective_scan(
     Returns:
         y, with the shape and dtype of u; with `return_last_state`, the pair of y and h (batch, channels, states).
         Dtypes may be mixed. The state is float32, or float64 if any input is.
+
+    Example:
+        ```python
+        u, delta = torch.randn(2, 2, 8, 100)  # batch 2, 8 channels, length 100
+        B, C = torch.randn(2, 2, 16, 100)  # 16 states
+        y = ckpd.ops.selective_scan(u, delta, -torch.rand(8, 16), B, C, delta_softplus=True)
+        ```
     """
     optional = {"D": D, "z": z, "delta_bias": delta_bias, "initial_state": initial_state}
     check_tensors({"u": u, "delta": delta, "A": A, "B": B, "C": C}, optional)

@@ -72,6 +72,13 @@ def selective_state_update(
         B, C: (batch, states).
         D, dt_bias: (channels,).
         state_batch_indices: (batch,) distinct rows of a larger `state`. A negative one is skipped, and gives zeros.
+
+    Example:
+        ```python
+        state, A = torch.zeros(2, 8, 16), -torch.rand(8, 16)
+        x, dt, B, C = torch.randn(2, 8), torch.randn(2, 8), torch.randn(2, 16), torch.randn(2, 16)
+        y = ckpd.ops.selective_state_update(state, x, dt, A, B, C, dt_softplus=True)  # (2, 8)
+        ```
     """
     check_tensors({"x": x, "state": state, "dt": dt, "A": A, "B": B, "C": C}, {"D": D, "z": z, "dt_bias": dt_bias})
     heads = {"heads": state.shape[1]} if state.ndim == 4 else {}
