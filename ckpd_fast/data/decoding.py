@@ -1,9 +1,12 @@
 """From a sample to the uint8 square that the backbone sees."""
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ckpd_fast.data.pictures import decode
+from ckpd_fast.data.levels import Levels, fitted
+from ckpd_fast.data.pictures import decode, extent
+from ckpd_fast.data.rasters import warning_filters
 
 T = TypeVar("T")
 
@@ -24,6 +29,21 @@ class Sample:
     label: str
     name: str
     """What messages and split lists call it."""
+    eight_bit: bool = False
+    """Whether it is known to have 8 bits, so that `fit_levels` need not fetch it."""
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        """What `decode` takes. A failure in the block names the image."""
+        try:
+            yield self.source() if callable(self.source) else self.source
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise ValueError(f"cannot read the image {self.name}: {error}") from error
+
+    def picture(self) -> Image.Image:
+        """The image at its own size, with no warning of what is passed over."""
+        with self.reading() as source:
+            return decode(source, {})
 
 
 @dataclass(frozen=True)
@@ -36,13 +56,14 @@ class Preprocess:
     crop_rule: str | None = None
     """How the library crops. It resizes the shorter side, or with `"squash"` both, to size / crop_fraction pixels, and
     takes the `"floor"` of the crop's offset or will `"round"` it. None is the exact centre."""
+    levels: Levels | None = field(default_factory=dict, hash=False)
+    """Black and white for images of over 8 bits, once the model has learned any. None scales each by its own values,
+    as released models were taught."""
 
     def __call__(self, sample: Sample) -> Tensor:
         """(3, size, size) uint8. A failure names the image."""
-        try:
-            image = decode(sample.source() if callable(sample.source) else sample.source)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise ValueError(f"cannot read the image {sample.name}: {error}") from error
+        with sample.reading() as source:
+            image = decode(source, self.levels, partial(_warn, sample.name))
         image = image.resize(
             (self.size, self.size), Image.Resampling[self.interpolation.upper()], self._box(*image.size)
         )
@@ -83,6 +104,23 @@ class Preprocess:
         return [sample for sample, _ in good], pixels, [found for found in outcomes if isinstance(found, ValueError)]
 
 
+def fit_levels(levels: Levels | None, samples: Sequence[Sample]) -> Levels | None:
+    """`levels`, and a scale for each kind of image among the samples that has none yet."""
+    if levels is None:
+        return None
+
+    def measure(sample: Sample) -> Any:
+        with sample.reading() as source:
+            return extent(source, but=levels)
+
+    return {**fitted(filter(None, _each(measure, [sample for sample in samples if not sample.eight_bit]))), **levels}
+
+
+def _warn(name: str, sentence: str) -> None:
+    with warning_filters:
+        warnings.warn(f"{name}: {sentence}", stacklevel=1)
+
+
 def _each(work: Callable[[Sample], T], samples: Sequence[Sample]) -> list[T]:
     # A user's Dataset is read through a function, and need not be thread-safe.
     threads = 1 if any(callable(sample.source) for sample in samples) else torch.get_num_threads()
@@ -93,4 +131,4 @@ def _each(work: Callable[[Sample], T], samples: Sequence[Sample]) -> list[T]:
 def check_readable(samples: Sequence[Sample]) -> None:
     """Name the first image that does not decode."""
     for sample in samples:
-        Preprocess(1, "nearest", None)(sample)
+        sample.picture()

@@ -5,7 +5,9 @@ import hashlib
 import os
 import pickle
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ import numpy as np
 from filelock import FileLock
 
 from ckpd_fast.data.decoding import Sample
-from ckpd_fast.data.folders import class_folders, normal
+from ckpd_fast.data.folders import class_folders
+from ckpd_fast.data.listing import entries, image_files, normal
+from ckpd_fast.data.splits import session_lists
 from ckpd_fast.text import numbered_lines
 
 
@@ -24,8 +28,13 @@ class Parts:
     """The part that was asked for, `val` or `test`; None if the layout has no `val`."""
 
 
-def read_parts(name: str, root: Path | None, part: str) -> Parts:
-    """Read the data under `root` in whichever layout it has. Without any, `digits` and `cifar100` supply their own."""
+def read_parts(name: str, root: Path | None, part: str, splits: Path | None = None) -> Parts:
+    """Read the data under `root` in whichever layout it has. Without any, `digits` and `cifar100` supply their own.
+
+    `splits` is the folder of session lists. Its `train.csv` and `test.csv` divide images that have no division yet.
+    """
+    if splits:
+        session_lists(splits)  # before any download
     if root is None and name == "digits":
         return _with_test(*_digits(), part)
     if name == "cifar100":
@@ -36,12 +45,24 @@ def read_parts(name: str, root: Path | None, part: str) -> Parts:
         raise ValueError(f"--data {root} is not a folder")
     for folder in (root, root / "cifar-100-python", root / "CUB_200_2011", root / "miniimagenet", root / "imagenet-r"):
         if (folder / "train").is_dir():
+            if _divided_by_class(folder):
+                if not (tables := _tables(folder, splits)):
+                    raise ValueError(
+                        f"{folder / 'train'} and {folder / 'test'} have no class in common, as in copies made for "
+                        "meta-learning. Pass --splits with a train.csv and a test.csv that divide each class's "
+                        "images, such as CEC's index_list/mini_imagenet"
+                    )
+                return _with_test(*_listed_parts(tables, folder), part)
             if part == "test" or (folder / part).is_dir():
                 return Parts(class_folders(folder / "train"), class_folders(folder / part))
             return Parts(class_folders(folder / "train"), None)
-        for marker, read in (("meta", _cifar), ("images.txt", _cub), ("split/train.csv", _flat)):
+        for marker, read in (("meta", _cifar), ("images.txt", _cub)):
             if (folder / marker).is_file():
                 return _with_test(*read(folder), part)
+        if (folder / "split/train.csv").is_file():
+            return _with_test(*_listed_parts(folder / "split", folder), part)
+    if tables := _tables(root, splits):
+        return _with_test(*_listed_parts(tables, root), part)
     raise ValueError(
         f"{root} is in no known layout. Expected train/ and {part}/ class folders, cifar-100-python/, "
         "CUB_200_2011/ with images.txt, or images/ with split/train.csv and split/test.csv"
@@ -129,11 +150,36 @@ def _cub(folder: Path) -> tuple[list[Sample], list[Sample]]:
     return parts["1"], parts["0"]
 
 
-def _flat(folder: Path) -> tuple[list[Sample], list[Sample]]:
-    return _listed(folder / "split/train.csv", folder / "images"), _listed(folder / "split/test.csv", folder / "images")
+def _divided_by_class(folder: Path) -> bool:
+    if not (folder / "test").is_dir():
+        return False
+    train, test = ({normal(p.name) for p in entries(folder / part) if p.is_dir()} for part in ("train", "test"))
+    return bool(train and test) and train.isdisjoint(test)
 
 
-def _listed(table: Path, images: Path) -> list[Sample]:
+def _tables(root: Path, splits: Path | None) -> Path | None:
+    """The folder with `train.csv` and `test.csv`."""
+    folders = filter(None, (root / "split", splits))
+    return next((f for f in folders if (f / "train.csv").is_file() and (f / "test.csv").is_file()), None)
+
+
+def _listed_parts(tables: Path, root: Path) -> tuple[list[Sample], list[Sample]]:
+    """A listed image lies in `root/images`, or else anywhere under `root` with that file name."""
+
+    @cache
+    def by_name() -> dict[str, list[Path]]:
+        found: dict[str, list[Path]] = {}
+        for path in image_files(root):
+            found.setdefault(normal(path.name), []).append(path)
+        return found
+
+    def find(name: str) -> list[Path]:
+        return [path] if (path := root / "images" / name).is_file() else by_name().get(normal(name), [])
+
+    return _listed(tables / "train.csv", find), _listed(tables / "test.csv", find)
+
+
+def _listed(table: Path, find: Callable[[str], list[Path]]) -> list[Sample]:
     """The rows under a `filename,label` header. Spreadsheets also save it with semicolons or tabs."""
     samples = []
     header: list[str] = []
@@ -148,9 +194,10 @@ def _listed(table: Path, images: Path) -> list[Sample]:
             row = dict(zip(header, cells, strict=False))
             if not row.get("filename") or not row.get("label"):
                 raise ValueError(f"{table}, line {number}: expected a filename and a label, found {line!r}")
-            path = images / row["filename"].replace("\\", "/")
-            if not path.is_file():
-                raise ValueError(f"{table}, line {number}: there is no image {path}")
+            if len(found := find(row["filename"].replace("\\", "/"))) != 1:
+                fault = f"both {found[0]} and {found[1]} are" if found else "there is no image"
+                raise ValueError(f"{table}, line {number}: {fault} called {row['filename']}")
+            (path,) = found
             samples.append(Sample(path, normal(row["label"]), str(path)))
     if not header:
         raise ValueError(f"{table} has no header with the columns filename and label")

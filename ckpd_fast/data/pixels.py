@@ -29,6 +29,14 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def only(self, kept: Tensor) -> "Images":
+        """The images of a mask, under the same digest. They move within `pixels`, which may not fit in memory twice."""
+        numbers = kept.nonzero()[:, 0]
+        for start in range(0, len(numbers), _CHUNK):
+            chunk = numbers[start : start + _CHUNK]
+            self.pixels[start : start + len(chunk)] = self.pixels[chunk]
+        return Images(self.pixels[: len(numbers)], self.labels[kept], self.digest)
+
 
 def decode_all(
     samples: Sequence[Sample], classes: Sequence[str], prepare: Preprocess, budget: int, reporter: Reporter
@@ -49,7 +57,14 @@ def decode_all(
             spill.flush()
             pixels = np.memmap(spill, np.uint8, "r+", shape=shape)
     numbers = {name: number for number, name in enumerate(classes)}
-    return Images(torch.from_numpy(pixels), torch.tensor([numbers[s.label] for s in samples]), digest.hexdigest())
+    labels = torch.tensor([numbers[sample.label] for sample in samples])
+    return Images(torch.from_numpy(pixels), labels, digest.hexdigest())
+
+
+def fingerprints(pixels: Tensor) -> Tensor:
+    """For each prepared image of uint8 (count, 3, S, S), an int64 that tells it from any other."""
+    hashes = (hashlib.sha256(image.tobytes()).digest() for image in pixels.cpu().numpy())
+    return torch.tensor([int.from_bytes(found[:8], signed=True) for found in hashes], dtype=torch.int64)
 
 
 def digest_of(samples: Sequence[Sample], prepare: Preprocess) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ckpd_fast.data.decoding import Sample
-from ckpd_fast.data.folders import normal
+from ckpd_fast.data.listing import normal
 from ckpd_fast.text import numbered_lines
 
 
@@ -61,7 +61,7 @@ def listed_sessions(train: list[Sample], folder: Path) -> list[list[Sample]]:
     sessions = []
     seen: dict[str, str] = {}
     owner: dict[str, Path] = {}
-    for path in _lists(folder):
+    for path in session_lists(folder):
         session = []
         for number, line in numbered_lines(path):
             place = f"{path}, line {number}"
@@ -78,7 +78,7 @@ def listed_sessions(train: list[Sample], folder: Path) -> list[list[Sample]]:
     return sessions
 
 
-def _lists(folder: Path) -> list[Path]:
+def session_lists(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise ValueError(f"--splits {folder} is not a folder")
     matches = ((re.fullmatch(r"session_(\d+)\.txt", path.name, re.IGNORECASE), path) for path in folder.iterdir())

@@ -19,11 +19,12 @@ from ckpd_fast.inference.scoring import Evaluation
 from ckpd_fast.measure.environment import describe
 from ckpd_fast.ops.backends import recording
 from ckpd_fast.ops.selfcheck import guard
-from ckpd_fast.state import State, initial_state
+from ckpd_fast.state import State, initial_state, suited
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.resume import continues
 from ckpd_fast.training import session
 from ckpd_fast.training.admission import check_names, check_recipe
+from ckpd_fast.training.intake import with_levels
 
 RESULTS = "results.json"
 _REPLACEMENT = ".replacement"
@@ -110,6 +111,10 @@ def _run(
             if source
             else initial_state(config)
         )
+        # The scoring images are decoded first, and need the size and the scale that the sessions will set.
+        state = suited(state, benchmark.sessions[0])
+        for samples in benchmark.sessions:
+            state = with_levels(state, samples)
         check_recipe(state)
         guard(state.device, state.classifier.head.ops)
         choices.clear()
@@ -142,8 +147,13 @@ def _run(
         for index in range(len(results["sessions"]), len(benchmark.sessions)):
             reporter = Reporter(callback, index, state.device)
             if index == len(state.history):
-                state = session.learn(
-                    state, benchmark.sessions[index], forward, model / model_folder.CHECKPOINT, resume
+                state = session.run_session(
+                    state,
+                    benchmark.sessions[index],
+                    forward,
+                    model / model_folder.CHECKPOINT,
+                    resume,
+                    exemplars=config.data.exemplars,
                 )
                 with reporter.stage("save"):
                     model_folder.save(state, model)
@@ -164,7 +174,7 @@ def _header(config: Config, state: State, benchmark: Benchmark) -> Results:
         "complete": False,
         "config": config.model_dump(),
         **describe(state.device),
-        "precision": "bf16" if runtime.uses_bf16(config.runtime.precision, state.device) else "fp32",
+        "precision": runtime.precision_on(config.runtime.precision, state.device),
         "shots": "listed" if config.data.splits else f"drawn with seed {config.seed}",
         "planned_sessions": len(benchmark.sessions),
         "backends": {},

@@ -14,7 +14,8 @@ class Memory(nn.Module):
     """For each class: a uint8 exemplar, the mean of its features, and how many images it was learned from.
 
     `extra_images` are further exemplars, of the classes `extra_owners`. `samples` are the features of a few images, of
-    the classes `owners`; they serve confidence, and never training.
+    the classes `owners`; they serve confidence, and never training. `fingerprints` are hashes of all images that the
+    classes `fingerprint_owners` were taught, so that none counts twice.
     """
 
     images: Tensor
@@ -24,8 +25,10 @@ class Memory(nn.Module):
     owners: Tensor
     extra_images: Tensor
     extra_owners: Tensor
+    fingerprints: Tensor
+    fingerprint_owners: Tensor
     _BY_CLASS = ("images", "means", "counts")
-    _OWNED = (("samples", "owners"), ("extra_images", "extra_owners"))
+    _OWNED = (("samples", "owners"), ("extra_images", "extra_owners"), ("fingerprints", "fingerprint_owners"))
 
     def __init__(self, image_size: int, summary_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -36,6 +39,8 @@ class Memory(nn.Module):
         self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
         self.register_buffer("extra_images", self.images.clone())
         self.register_buffer("extra_owners", self.owners.clone())
+        self.register_buffer("fingerprints", self.owners.clone())
+        self.register_buffer("fingerprint_owners", self.owners.clone())
 
     def grow(self, new: int) -> None:
         for name in self._BY_CLASS:

@@ -170,7 +170,8 @@ def _load(folder: Path, scoring_only: bool) -> State:
     with files.damage_named(folder / MANIFEST):
         config = checked(manifest["config"], str(folder / MANIFEST))
         HEADS.find(f"the head of the model in {folder}", config.head)
-        spec, weights = BackboneSpec(**manifest["backbone"]), files.under("classifier", tensors)
+        # A model without `levels` was taught with each deep image on a scale of its own, and keeps that.
+        spec, weights = BackboneSpec(**{"levels": None} | manifest["backbone"]), files.under("classifier", tensors)
         with seeded():
             if scoring_only and stands_alone(spec):
                 own_part = {name: weights.pop(name) for name in list(weights) if name.startswith("backbone.")}

@@ -22,7 +22,7 @@ from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed
 from ckpd_fast.state import State, lineage, suited
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, base, incremental, memory
+from ckpd_fast.training import admission, base, incremental, intake, memory
 from ckpd_fast.training.adaptation import Outcome, layer_name
 
 
@@ -52,12 +52,13 @@ def run_session(
     guard(state.device, state.classifier.head.ops)
 
     known = set(state.classes)
-    new, extended = ([name for name in groups if (name in known) == kind] for kind in (False, True))
+    new = [name for name in groups if name not in known]
     reporter = Reporter(callback, len(state.history), state.device)
     if state.config.backbone.image_size == "auto" and not state.history:
         size = state.classifier.backbone.image_size
         reporter.note(f"Images are scaled to {size} pixels a side, which suits their size (backbone.image_size).")
     ordered = [sample for group in groups.values() for sample in group]
+    state = intake.with_levels(state, ordered)
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
         images = decode_all(ordered, [*state.classes, *new], prepare, budget, reporter)
@@ -69,10 +70,13 @@ def run_session(
             )
         return state
     admission.check_classes(state, groups, extend)
+    if not len(images := intake.without_repeats(state, images, ordered)):
+        return state
+    extended = sorted(state.classes[label] for label in images.labels.unique().tolist() if label < len(known))
 
     identity = _identity(state, images, lent)
     layout = _hash([name for name, _ in state.classifier.backbone.named_parameters()])
-    progress = Checkpoint(checkpoint, identity, resume, layout) if checkpoint else None
+    progress = Checkpoint(checkpoint, identity, resume, layout, base=not known) if checkpoint else None
     if progress:
         progress.check()
     classifier = copy.deepcopy(state.classifier)
@@ -88,6 +92,7 @@ def run_session(
     seed = derive_seed(state.config.seed if known else state.config.base_seed, len(state.history))
     most = exemplars or settings.exemplars
     memory.keep_exemplars(classifier.memory, images, len(known), most, settings.exemplars_mb, seed)
+    intake.keep_fingerprints(classifier.memory, images)
 
     record = {"id": identity, "images": len(images), "digest": images.digest}
     record |= {"new_classes": new, "extended_classes": extended, "confusable": [], "rehearsed": len(rehearse)}
@@ -101,7 +106,7 @@ def run_session(
         carried=(outcome.trained or state.carried) if carries else None,
     )
     if known:
-        record["confusable"] = confidence.confusable(learned, list(groups), len(known))
+        record["confusable"] = confidence.confusable(learned, sorted(new + extended), len(known))
     reporter.emit("session", **copy.deepcopy(record))
     return learned
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ckpd_fast.adapt import Statistics
 from ckpd_fast.data.decoding import Preprocess
+from ckpd_fast.data.levels import Levels
 from ckpd_fast.models.backbones import int8_scales
 from ckpd_fast.runtime import world_size
 
@@ -37,6 +38,8 @@ class BackboneSpec:
     library_summary: bool = False
     """Whether the summary token is the library's own pooled feature. Models of the first release took the first token,
     and their heads were fitted to that."""
+    levels: Levels | None = field(default_factory=dict)
+    """As in `Preprocess`. Released models have None."""
 
     @property
     def squashes(self) -> bool:
@@ -133,7 +136,8 @@ class Backbone(nn.Module, ABC):
 
     @property
     def preprocess(self) -> Preprocess:
-        return Preprocess(self.image_size, self.spec.interpolation, self.spec.crop_fraction, self.spec.crop_rule)
+        spec = self.spec
+        return Preprocess(self.image_size, spec.interpolation, spec.crop_fraction, spec.crop_rule, spec.levels)
 
     @property
     def stages(self) -> int:
