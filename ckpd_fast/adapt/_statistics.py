@@ -1,12 +1,14 @@
 """What calibration leaves behind."""
 
 import dataclasses
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckpd_fast import files
+from ckpd_fast.adapt.calibration.few_rows import as_held, as_matrix
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
 _MOMENTS = ("rows", "mean", "variance")
@@ -24,8 +26,11 @@ class Statistics:
     """The candidates for an adapter, in the model's order."""
     images: int
     scaling: str
-    covariance: dict[str, Tensor]
-    """C, (d_in, d_in). Layers that read the same input share one tensor."""
+    covariance: MutableMapping[str, Tensor]
+    """C, (d_in, d_in). Layers that read the same input share one tensor.
+
+    With `method="contrast"`, a wide layer that saw few rows holds those, and its C is formed each time it is read.
+    """
     cross: dict[str, Tensor]
     """W C, (d_out, d_in), for layers with d_in > 2 d_out. It holds only for the W it was taken with."""
     mean_square: dict[str, Tensor]
@@ -57,14 +62,14 @@ class Statistics:
         images, shared = self.images + other.images, dict[tuple[int, ...], Tensor]()
 
         def mean(field: str, name: str) -> Tensor:
-            terms = [(getattr(part, field).get(name), part.images / images) for part in (self, other)]
+            terms = [(as_held(getattr(part, field)).get(name), part.images / images) for part in (self, other)]
             if (key := tuple(id(tensor) for tensor, _ in terms)) not in shared:
-                first, *rest = (tensor * share for tensor, share in terms if tensor is not None)
+                first, *rest = (_whole(field, tensor) * share for tensor, share in terms if tensor is not None)
                 shared[key] = first.add_(rest[0].to(first.device)) if rest else first
             return shared[key]
 
         fields = {
-            field: {name: mean(field, name) for name in getattr(self, field) | getattr(other, field)}
+            field: {name: mean(field, name) for name in dict.fromkeys([*getattr(self, field), *getattr(other, field)])}
             for field in _TENSOR_FIELDS[:-1]
         }
         layers = list(dict.fromkeys(self.layers + other.layers))
@@ -101,7 +106,7 @@ class Statistics:
     @property
     def nbytes(self) -> int:
         """Memory held, with shared tensors counted once."""
-        held = (tensor for field in _TENSOR_FIELDS + _MOMENTS for tensor in getattr(self, field).values())
+        held = (tensor for field in _TENSOR_FIELDS + _MOMENTS for tensor in as_held(getattr(self, field)).values())
         return sum({id(tensor): tensor.nbytes for tensor in held}.values())
 
     def save(self, path: files.PathLike) -> None:
@@ -110,10 +115,10 @@ class Statistics:
         keys: dict[int, str] = {}
         index: dict[str, dict[str, str]] = {field: {} for field in _TENSOR_FIELDS + _MOMENTS}
         for field, entries in index.items():
-            for name, tensor in getattr(self, field).items():
+            for name, tensor in as_held(getattr(self, field)).items():
                 entries[name] = keys.setdefault(id(tensor), f"{field}/{name}")
                 # The moments of several layers are views of one tensor, which a file cannot hold.
-                tensors[entries[name]] = tensor.clone() if field in _MOMENTS else tensor
+                tensors[entries[name]] = tensor.clone() if field in _MOMENTS else _whole(field, tensor)
         header = {field: getattr(self, field) for field in ("layers", "images", "scaling", "named", "skipped")}
         files.write(path, "statistics", header | index, tensors)
 
@@ -127,6 +132,10 @@ class Statistics:
             return cls(**header)
 
         return files.read(path, "statistics", build)
+
+
+def _whole(field: str, held: Tensor) -> Tensor:
+    return as_matrix(held) if field == "covariance" else held
 
 
 def _pooled(first: Statistics, second: Statistics) -> dict[str, dict[str, Tensor]]:

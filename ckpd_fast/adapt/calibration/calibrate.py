@@ -15,6 +15,7 @@ from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, refuse_named
 from ckpd_fast.adapt._statistics import UNREACHED, Statistics
 from ckpd_fast.adapt.calibration.choice import choose
+from ckpd_fast.adapt.calibration.few_rows import Covariances, is_rows, joined
 from ckpd_fast.adapt.calibration.model_call import Batch, Caller
 from ckpd_fast.adapt.calibration.moments import from_sums
 from ckpd_fast.adapt.calibration.observer import Observer
@@ -66,7 +67,7 @@ def calibrate(
             )
         refuse_injected(model)
         watched, named, skipped = choose(model, layers, convolutions)
-        sums = Sums(per_image_max=scaling == "max", magnitudes=how.magnitudes, covariances=how.covariances)
+        sums = Sums(scaling == "max", how.magnitudes, how.covariances, few_rows=how.few_rows and not distributed)
         with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
             caller = Caller(_unwrapped(model), batch_dim, forward, mask)
             images, unfollowed = _observe(map(caller.batch, batches), watched, sums, explicit=mask is not None)
@@ -87,11 +88,12 @@ def calibrate(
     refuse_named("layers", named, skipped)
     if not reached:
         raise ValueError(f"model: the replay reached no layer that can be adapted: {skipped}")
+    held = fields["covariance"]
     return Statistics(
         layers=reached,
         images=images,
         scaling=scaling,
-        covariance=fields["covariance"],
+        covariance=Covariances(held) if any(map(is_rows, held.values())) else held,
         cross=fields["cross"],
         mean_square={name: total / watched[name].weight.shape[1] for name, total in fields["mean_square"].items()},
         magnitude=fields["magnitude"],
@@ -130,7 +132,7 @@ def _observe(
 def _check_finite(totals: Mapping[Key, Tensor]) -> None:
     """The one wait for the device. A sum of squares on the diagonal shows any bad value in its column."""
     totals = {key: total for key, total in totals.items() if key[0] != MOMENTS}
-    parts = [total.diagonal() if field == "covariance" else total for (field, _), total in totals.items()]
+    parts = [_squares(total) if field == "covariance" else total for (field, _), total in totals.items()]
     if not parts:
         return
     finite = torch.stack([torch.stack(part.aminmax()).to(parts[0].device) for part in parts]).isfinite().all(1)
@@ -139,12 +141,17 @@ def _check_finite(totals: Mapping[Key, Tensor]) -> None:
             raise ValueError(f"batches: NaN, infinite or overflowing values first reach layer {names[0]!r}")
 
 
+def _squares(covariance: Tensor) -> Tensor:
+    return covariance.square().sum(0) if is_rows(covariance) else covariance.diagonal()
+
+
 def _means(totals: Mapping[Key, Tensor], images: int, left_out: Collection[str]) -> dict[str, dict[str, Tensor]]:
     """Sums divided by the image count, by field and layer. Layers that always read the same input share a tensor."""
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (field, names), total in totals.items():
         if field != MOMENTS:
-            total /= images
+            total /= images**0.5 if field == "covariance" and is_rows(total) else images
         for name in (name for name in names if name not in left_out):
-            fields[field][name] = fields[field][name] + total if name in fields[field] else total
+            if (earlier := fields[field].setdefault(name, total)) is not total:
+                fields[field][name] = joined(earlier.clone(), total) if field == "covariance" else earlier + total
     return fields

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckpd_fast.adapt.calibration.few_rows import are_few, joined
 from ckpd_fast.adapt.calibration.model_call import Batch
 from ckpd_fast.adapt.calibration.moments import Moments, measure, to_sums
 from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
@@ -30,13 +31,14 @@ def version_of(x: Tensor) -> int:
 
 
 class Sums:
-    def __init__(self, per_image_max: bool, magnitudes: bool, covariances: bool) -> None:
+    def __init__(self, per_image_max: bool, magnitudes: bool, covariances: bool, few_rows: bool) -> None:
         self.totals: dict[Key, Tensor] = {}
         """In the order in which the model first reached their layers."""
         self.batch: Batch
         self._per_image_max = per_image_max
         self._magnitudes = magnitudes
         self._covariances = covariances
+        self._few_rows = few_rows
         self._pending: _Pending | None = None
         self._measured: list[tuple[list[str], Moments]] = []
 
@@ -54,8 +56,13 @@ class Sums:
         self._settle()
         readers = [name]
         rows, scale = self._rows(readers, x, dtype, sequence_first)
-        covariance = x.new_zeros(x.shape[-1], x.shape[-1], dtype=torch.float32)
-        accumulate_covariance(covariance, rows, scale=scale)
+        width = x.shape[-1]
+        if self._few_rows and are_few(rows.numel() // width, width):
+            scaled = rows.to(torch.float32, copy=True) if scale is None else rows * scale[:, None, None]
+            covariance = scaled.reshape(-1, width)
+        else:
+            covariance = x.new_zeros(width, width, dtype=torch.float32)
+            accumulate_covariance(covariance, rows, scale=scale)
         self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, readers)
 
     def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
@@ -93,9 +100,9 @@ class Sums:
 
     def _add(self, readers: list[str], terms: dict[str, Tensor]) -> None:
         for field, term in terms.items():
-            total = self.totals.setdefault((field, tuple(readers)), term)
+            total = self.totals.setdefault(key := (field, tuple(readers)), term)
             if total is not term:
-                total += term
+                self.totals[key] = joined(total, term) if field == "covariance" else total.add_(term)
 
     def _rows(
         self, readers: list[str], x: Tensor, dtype: torch.dtype, sequence_first: bool

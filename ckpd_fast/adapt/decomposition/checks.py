@@ -10,6 +10,7 @@ from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
 from ckpd_fast.adapt._inject import refuse_injected
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
 from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.calibration.few_rows import as_held
 from ckpd_fast.adapt.decomposition.methods import Method, decomposing
 from ckpd_fast.adapt.decomposition.scores import Score
 from ckpd_fast.adapt.decomposition.site import Site, factor_dtype
@@ -98,7 +99,7 @@ def checked_fingerprints(weights: Mapping[str, Tensor], stats: Statistics) -> di
         if name in stats.cross:
             fits = stats.cross[name].shape == weight.shape and bool(gaps.get(name, 0) <= 1e-4)
         else:
-            fits = len(stats.covariance[name]) == weight.shape[1]
+            fits = as_held(stats.covariance)[name].shape[1] == weight.shape[1]
         if not fits:
             raise ValueError(f"stats: they were taken with another weight in layer {name!r}; calibrate again")
     return sketches

@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt.decomposition.site import Site, product_dtype
+from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
+from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.adapt.decomposition.whitening import Whitening, whitening
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.ops.svd import leading_eigenpairs
 from ckpd_fast.runtime import upload
@@ -13,47 +15,35 @@ from ckpd_fast.runtime import upload
 # An Adam step of 1 / GAIN on one entry of B moves its output by the layer's usual size. That puts B's learning rate
 # near that of the other methods, on any backbone.
 GAIN = 32.0
-_LEAST_DAMPING = 5e-3
 
 
 def contrast(site: Site, rank: int) -> tuple[Tensor, Tensor]:
     """B = 0, and for A the `rank` directions a with the largest aᵀ C_new a / aᵀ Ĉ a.
 
-    They are the leading generalised eigenvectors of (C_new, Ĉ). With Ĉ = L Lᵀ, they are L⁻ᵀ times the eigenvectors of
-    L⁻¹ C_new L⁻ᵀ. Each is scaled so that, on new images, its output is `GAIN` times the size of the layer's.
+    They are the leading generalised eigenvectors of (C_new, Ĉ). With Sᵀ Ĉ S = I, they are S times the eigenvectors of
+    Sᵀ C_new S. Each is scaled so that, on new images, its output is `GAIN` times the size of the layer's.
     """
     assert site.new
-    lower = _cholesky(site)
-    weight, new = site.weight.to(lower), upload(site.new.covariance[site.name], lower.device).to(lower)
-    with torch.autocast(lower.device.type, enabled=False):
-        few = leading_eigenpairs(partial(_whitened_product, lower, new), new, rank)
-        ratios, vectors = few or _dense_eigenpairs(lower, new, rank)
-        a = torch.linalg.solve_triangular(lower.T, vectors, upper=True).T
-        usual = (linear(weight, new) * weight).sum(1).mean()
+    with torch.autocast(site.weight.device.type, enabled=False):
+        whiten = whitening(site)
+        weight = site.weight.to(whiten.lower)
+        new = upload(as_held(site.new.covariance)[site.name], weight.device).to(weight)
+        few = leading_eigenpairs(partial(_whitened_product, whiten, new), weight, rank)
+        ratios, vectors = few or _dense_eigenpairs(whiten, new, rank)
+        a = whiten.times(vectors).T
+        product = linear(weight, new)
+        usual = (product * (product if is_rows(new) else weight)).sum(1).mean()
     # aᵀ C_new a is its ratio. A direction that new images hardly use must not be blown up to their size.
     return weight.new_zeros(len(weight), rank), a * (GAIN * (usual / ratios[:, None].clamp(min=1)).sqrt())
 
 
-def _cholesky(site: Site) -> Tensor:
-    """L. Float32 rounds Ĉ about as much as calibration has already, so it serves unless damping is next to none."""
-    first = product_dtype(site.weight) if site.damping >= _LEAST_DAMPING else torch.float64
-    for dtype in dict.fromkeys([first, torch.float64]):
-        # Transposed, it is in LAPACK's order, and is factorised in place.
-        damped = site.covariance(dtype).T
-        lower, failed = torch.linalg.cholesky_ex(damped, out=(damped, damped.new_empty((), dtype=torch.int32)))
-        if not failed:
-            return lower
-    raise ValueError(f"damping: the covariance of layer {site.name!r} is singular; use a damping above {site.damping}")
+def _whitened_product(whiten: Whitening, new: Tensor, x: Tensor) -> Tensor:
+    """Sᵀ C_new S x."""
+    product = new @ whiten.times(x)
+    return whiten.transposed_times(new.T @ product if is_rows(new) else product)
 
 
-def _whitened_product(lower: Tensor, new: Tensor, x: Tensor) -> Tensor:
-    """L⁻¹ C_new L⁻ᵀ x."""
-    return torch.linalg.solve_triangular(
-        lower, new @ torch.linalg.solve_triangular(lower.T, x, upper=True), upper=False
-    )
-
-
-def _dense_eigenpairs(lower: Tensor, new: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    half = torch.linalg.solve_triangular(lower, new, upper=False)
-    ratios, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(lower, half.T, upper=False))
+def _dense_eigenpairs(whiten: Whitening, new: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    half = whiten.transposed_times(new.T)
+    ratios, vectors = torch.linalg.eigh(half @ half.T if is_rows(new) else whiten.transposed_times(half.T))
     return ratios[-rank:], vectors[:, -rank:]

@@ -25,6 +25,8 @@ class Method:
     """Whether calibration also gathers the mean of |X|."""
     covariances: bool = False
     """Whether calibration keeps C for wide layers too, where W C would be less work."""
+    few_rows: bool = False
+    """Whether calibration may hold a wide layer's rows in place of its C, while they are few."""
     needs_new: bool = False
     """Whether it needs the statistics of the new images too."""
     contrasts: bool = False
@@ -63,7 +65,7 @@ METHODS = Registry(
         "svd": Method(matrix=lambda site: site.weight),
         "asvd": Method(matrix=_activation_scaled, magnitudes=True),
         "lora": Method(factors=_lora),
-        "contrast": Method(factors=contrast, covariances=True, needs_new=True, contrasts=True),
+        "contrast": Method(factors=contrast, covariances=True, few_rows=True, needs_new=True, contrasts=True),
     },
 )
 

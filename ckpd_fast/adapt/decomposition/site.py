@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.runtime import upload
 
@@ -38,10 +39,22 @@ class Site:
         if self.name in stats.cross:
             added = ridge(upload(stats.mean_square[self.name], weight.device), self.damping)
             return torch.addcmul(upload(stats.cross[self.name], weight.device), weight, added)
+        if few := rows_and_ridge(self):
+            (rows, added), weight = few, weight.double()
+            return torch.addmm(weight * added, weight @ rows.T, rows)
         dtype = scoring_dtype(weight) if scoring else torch.float64
         # Its Gram matrix is quickest to form with the long side contiguous. Ĉ is symmetric.
         factors = weight.to(dtype), self.covariance(dtype)
         return linear(*factors[::-1]).T if len(weight) > weight.shape[1] else linear(*factors)
+
+
+def rows_and_ridge(site: Site) -> tuple[Tensor, Tensor] | None:
+    """F and ρ with Ĉ = FᵀF + ρ I, in float64, if calibration kept the layer's few rows."""
+    held = as_held(site.stats.covariance)[site.name]
+    if not is_rows(held):
+        return None
+    rows = upload(held, site.weight.device).double()
+    return rows, ridge(rows.square().sum() / rows.shape[1], site.damping)
 
 
 def factor_dtype(weight: Tensor) -> torch.dtype:

@@ -17,11 +17,11 @@ _FEWEST_BLOCKS = 16
 def leading_eigenpairs(multiply: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
     """The `count` largest eigenvalues of a positive semidefinite A, ascending, and their vectors (n, count).
 
-    `multiply(x)` is A x for x (n, k), and `like` has A's shape, dtype and device. This is block Lanczos, with a block
+    `multiply(x)` is A x for x (n, k), and `like` (..., n) has A's dtype and device. This is block Lanczos, with a block
     as large as `count` so that no repeated eigenvalue is missed. None says that a dense solver is the better choice:
     A is small, or half of its dimensions did not suffice.
     """
-    side, block = len(like), max(count, _LEAST_BLOCK)
+    side, block = like.shape[-1], max(count, _LEAST_BLOCK)
     if side < _FEWEST_BLOCKS * block:
         return None
     most, rounding = side // 2 // block * block, 8 * torch.finfo(like.dtype).eps
