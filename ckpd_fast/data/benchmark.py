@@ -21,8 +21,9 @@ class Benchmark:
 def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
     """`seed` draws the novel shots when there are no lists. The base session and the scoring images never use it."""
     s = settings
-    parts = read_parts(s.name, Path(s.root).expanduser() if s.root else None, s.eval)
-    listed = listed_sessions(parts.train, Path(s.splits).expanduser()) if s.splits else None
+    root, splits = (Path(name).expanduser() if name else None for name in (s.root, s.splits))
+    parts = read_parts(s.name, root, s.eval, splits)
+    listed = listed_sessions(parts.train, splits) if splits else None
     train, held_out = parts.train, parts.held_out
     if held_out is None:
         held_out = _validation(train, {sample.name for session in (listed or [])[1:] for sample in session})

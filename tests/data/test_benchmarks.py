@@ -113,6 +113,25 @@ def test_overlaps_and_gaps_are_named(tmp_path, options, message):
         listed(tmp_path, **options)
 
 
+def test_a_copy_divided_by_class_is_divided_anew_by_the_tables_beside_the_lists(tmp_path):
+    root, lists = tmp_path / "copy", tmp_path / "lists"
+    touch(root / ("train" if label < "c" else "test") / label / name for label, name in TRAIN + TEST)
+    write(lists / "session_1.txt", [f"MINI-ImageNet/train/{label}/{name}" for label, name in TRAIN[10:30]], "clean")
+    with pytest.raises(ValueError, match="have no class in common"):
+        load(root, splits=str(lists))
+    for part, rows in (("train", TRAIN), ("test", TEST)):
+        write(lists / f"{part}.csv", ["filename,label", *(f"{name},{label}" for label, name in rows)], "clean")
+    benchmark = load(root, splits=str(lists))
+    assert labels(benchmark.sessions) == ["b" * 10 + "c" * 10]
+    assert [sample.source for sample in benchmark.held_out[0]] == [
+        root / "train/b/b-test.jpg",
+        root / "test/c/c-test.jpg",
+    ]
+    touch([root / "train/a/b0.jpg"])
+    with pytest.raises(ValueError, match=r"line 12: both .* are called b0\.jpg"):
+        load(root, splits=str(lists))
+
+
 def test_validation_images_are_neither_trained_on_nor_from_the_test_set(tmp_path):
     benchmark = listed(tmp_path, eval="val")
     trained, scored = (
