@@ -25,11 +25,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_SHARED_MODULE_SUFFIX .so)
 
-add_library(ckpd_cpu MODULE cpu/library.cpp cpu/int8/entry.cpp)
+add_library(ckpd_cpu MODULE cpu/library.cpp cpu/int8/entry.cpp cpu/blocks/entry.cpp cpu/spectrum/entry.cpp)
 install(TARGETS ckpd_cpu DESTINATION ckpd_fast/lib)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp cpu/conv.cpp cpu/steps.cpp cpu/product.cpp)
+  add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp cpu/conv.cpp cpu/steps.cpp cpu/product.cpp
+                             cpu/blocks/attention.cpp cpu/blocks/gelu.cpp cpu/spectrum/reduction.cpp)
   target_compile_definitions(${name} PRIVATE CKPD_ISA=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   target_link_libraries(ckpd_cpu PRIVATE ${name})
@@ -58,13 +59,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_int8_kernels(amx -mamx-int8 -mamx-tile -mavx512f -mavx512dq)
   target_compile_definitions(ckpd_cpu PRIVATE CKPD_X86)
 endif()
-
-target_sources(ckpd_cpu PRIVATE cpu/spectrum/entry.cpp)
-foreach(name portable avx2 avx512)
-  if(TARGET ${name})
-    target_sources(${name} PRIVATE cpu/spectrum/reduction.cpp)
-  endif()
-endforeach()
 
 # GCC's runtime is the one that torch loads on Linux, so both share one thread pool. Two runtimes can abort on macOS.
 if(NOT APPLE)

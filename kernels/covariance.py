@@ -19,7 +19,10 @@ from triton.language import tensor
 
 _TILE = 128
 _MIN_ROWS_PER_SPLIT = 256
-TUNE = {1: dict(ROWS=64, FLUSH=8, MODE=0, num_warps=8, num_stages=3), 3: dict(ROWS=32, FLUSH=1, MODE=2, num_warps=8, num_stages=3)}
+TUNE = {
+    1: dict(ROWS=64, FLUSH=8, MODE=0, num_warps=8, num_stages=3),
+    3: dict(ROWS=32, FLUSH=1, MODE=2, num_warps=8, num_stages=3),
+}
 _REDUCE = 16
 
 
@@ -78,7 +81,26 @@ def _add(
 
 
 @triton.jit
-def _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, sy0, sy1, sx0, sx1, run, PARTS: tl.constexpr, ROWS: tl.constexpr, TMA: tl.constexpr):
+def _step(
+    y,
+    x,
+    row,
+    n_rows,
+    outs,
+    ins,
+    i,
+    j,
+    d_out,
+    d_in,
+    sy0,
+    sy1,
+    sx0,
+    sx1,
+    run,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TMA: tl.constexpr,
+):
     if TMA:
         y0, x0 = y.load([row, i * 128]).T, x.load([row, j * 128])
         if PARTS == 3:
@@ -88,8 +110,14 @@ def _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, sy0, sy1, sx0, sx1, r
         rows = row + tl.arange(0, ROWS).to(tl.int64)
         y0, x0 = load(y, sy1, sy0, outs, rows, d_out, n_rows), load(x, sx0, sx1, rows, ins, n_rows, d_in)
         if PARTS == 3:
-            y1, x1 = load(y + d_out, sy1, sy0, outs, rows, d_out, n_rows), load(x + d_in, sx0, sx1, rows, ins, n_rows, d_in)
-            y2, x2 = load(y + 2 * d_out, sy1, sy0, outs, rows, d_out, n_rows), load(x + 2 * d_in, sx0, sx1, rows, ins, n_rows, d_in)
+            y1, x1 = (
+                load(y + d_out, sy1, sy0, outs, rows, d_out, n_rows),
+                load(x + d_in, sx0, sx1, rows, ins, n_rows, d_in),
+            )
+            y2, x2 = (
+                load(y + 2 * d_out, sy1, sy0, outs, rows, d_out, n_rows),
+                load(x + 2 * d_in, sx0, sx1, rows, ins, n_rows, d_in),
+            )
     if PARTS == 3:
         run = tl.dot(y0, x2, run)
         run = tl.dot(y2, x0, run)
@@ -121,23 +149,99 @@ def product_kernel(
         for first in range(begin, end, FLUSH * ROWS):
             run = tl.zeros((TILE, TILE), tl.float32)
             for row in range(first, tl.minimum(first + FLUSH * ROWS, end), ROWS):
-                run = _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+                run = _step(
+                    y,
+                    x,
+                    row,
+                    n_rows,
+                    outs,
+                    ins,
+                    i,
+                    j,
+                    d_out,
+                    d_in,
+                    stride_y_row,
+                    stride_y_column,
+                    stride_x_row,
+                    stride_x_column,
+                    run,
+                    PARTS,
+                    ROWS,
+                    TMA,
+                )
             total += run
     elif MODE == 1:
         for first in tl.range(begin, end, FLUSH * ROWS, flatten=True):
             run = tl.zeros((TILE, TILE), tl.float32)
             for step in range(FLUSH):
-                run = _step(y, x, first + step * ROWS, end, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+                run = _step(
+                    y,
+                    x,
+                    first + step * ROWS,
+                    end,
+                    outs,
+                    ins,
+                    i,
+                    j,
+                    d_out,
+                    d_in,
+                    stride_y_row,
+                    stride_y_column,
+                    stride_x_row,
+                    stride_x_column,
+                    run,
+                    PARTS,
+                    ROWS,
+                    TMA,
+                )
             total += run
     elif MODE == 2:
         for first in range(begin, end, FLUSH * ROWS):
             run = tl.zeros((TILE, TILE), tl.float32)
             for step in tl.static_range(FLUSH):
-                run = _step(y, x, first + step * ROWS, end, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, run, PARTS, ROWS, TMA)
+                run = _step(
+                    y,
+                    x,
+                    first + step * ROWS,
+                    end,
+                    outs,
+                    ins,
+                    i,
+                    j,
+                    d_out,
+                    d_in,
+                    stride_y_row,
+                    stride_y_column,
+                    stride_x_row,
+                    stride_x_column,
+                    run,
+                    PARTS,
+                    ROWS,
+                    TMA,
+                )
             total = tl.fma(run, 1.0, total)
     else:
         for row in range(begin, end, ROWS):
-            total = _step(y, x, row, n_rows, outs, ins, i, j, d_out, d_in, stride_y_row, stride_y_column, stride_x_row, stride_x_column, total, PARTS, ROWS, TMA)
+            total = _step(
+                y,
+                x,
+                row,
+                n_rows,
+                outs,
+                ins,
+                i,
+                j,
+                d_out,
+                d_in,
+                stride_y_row,
+                stride_y_column,
+                stride_x_row,
+                stride_x_column,
+                total,
+                PARTS,
+                ROWS,
+                TMA,
+            )
     if piece < 0:
         _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
     else:

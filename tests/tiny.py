@@ -7,13 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
+ETF = "etf = { hidden = 24, width = 16, states = 4, delta_rank = 4, vertices = 8, settled_lr_scale = 1 }"
 RECIPE = """
 head = "{head}"
 backbone.name = "timm:local-dir:{backbone}"
 data = {{ base_classes = 4, way = 2, shot = 3 }}
-etf = {{ hidden = 24, width = 16, states = 4, delta_rank = 4, vertices = 8, settled_lr_scale = 1 }}
+{etf}
 base = {{ blocks = 1, steps = 40, batch = 16, lr = 0.05, backbone_lr = 0.002 }}
-session = {{ steps = 12, batch = 8, means = {means}, lr = 0.02, backbone_lr = 0.002 }}
+session = {{ steps = 12, batch = 8, {session}backbone_lr = 0.002 }}
 adapt = {{ rank = 8, top_k = 3 }}
 runtime = {{ device = "cpu", precision = "fp32" }}
 """
@@ -57,8 +58,9 @@ def backbone_folder(tmp_path_factory):
 def recipes(tmp_path_factory, backbone_folder):
     """A TOML file for each head."""
     folder = tmp_path_factory.mktemp("recipes")
-    for head, means in (("etf", 4), ("prototype", 0)):
-        (folder / f"{head}.toml").write_text(RECIPE.format(head=head, backbone=backbone_folder, means=means))
+    for head, etf, session in (("etf", ETF, "means = 4, lr = 0.02, "), ("prototype", "", "")):
+        text = RECIPE.format(head=head, backbone=backbone_folder, etf=etf, session=session)
+        (folder / f"{head}.toml").write_text(text)
     return {path.stem: path for path in folder.iterdir()}
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ckpd_fast.ops import backends
 from ckpd_fast.ops.adapter import op as adapter
+from ckpd_fast.ops.blocks import routing as blocks
 from ckpd_fast.ops.conv import op as conv
 from ckpd_fast.ops.conv import update as conv_step
 from ckpd_fast.ops.covariance import op as covariance
@@ -30,6 +31,8 @@ _PROBED: list[tuple[backends.Op, Probe]] = [
     (covariance.CROSS, partial(covariance.probe, cross=True)),
     (adapter.ADAPTER, adapter.probe),
     (int8.INT8, int8.probe),
+    (blocks.ATTENTION, blocks.probe_attention),
+    (blocks.GELU, blocks.probe_gelu),
     (svd.SVD, svd.probe),
     (scan.SCAN, sequence.probe),
     (scan.GRID_SCAN, grid.probe),

@@ -2,12 +2,6 @@
 #include "kernels.h"
 #include "parallel.h"
 
-#ifdef CKPD_X86
-#define CKPD_KERNEL(isa, name) ((isa) == CKPD_AVX512 ? avx512::name : (isa) == CKPD_AVX2 ? avx2::name : portable::name)
-#else
-#define CKPD_KERNEL(isa, name) portable::name
-#endif
-
 namespace {
 
 int64_t scan_tasks(const ckpd_scan& s) {

@@ -1,10 +1,16 @@
-// Runs a call's tasks on PyTorch's OpenMP threads.
+// Runs a call's tasks on PyTorch's OpenMP threads, with the kernel of its instruction set.
 #pragma once
 
 #include <stdint.h>
 
 #ifdef _OPENMP
 #include <omp.h>
+#endif
+
+#ifdef CKPD_X86
+#define CKPD_KERNEL(isa, name) ((isa) == CKPD_AVX512 ? avx512::name : (isa) == CKPD_AVX2 ? avx2::name : portable::name)
+#else
+#define CKPD_KERNEL(isa, name) portable::name
 #endif
 
 namespace {

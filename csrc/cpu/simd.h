@@ -87,16 +87,36 @@ inline Vec exp2_fraction(Vec f) {
     return 1.f + f * (0.69314700f + f * (0.24022242f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
 }
 
+// max(least, x) and min(most, x), each as one instruction that lets NaN in x through.
+inline Vec at_least(float least, Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return _mm256_max_ps(splat(least), x);
+#else
+    return x < least ? splat(least) : x;
+#endif
+}
+
+inline Vec at_most(float most, Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return _mm256_min_ps(splat(most), x);
+#else
+    return x > most ? splat(most) : x;
+#endif
+}
+
+// 2^x for x in [-127, 128].
+inline Vec exp2_in_range(Vec x) {
+    constexpr float kRound = 12582912.f + 127.f;  // adding it leaves the biased exponent in the low bits
+    const Vec rounded = x + kRound;
+    return exp2_fraction(x - (rounded - kRound)) * Vec(Bits(rounded) << 23);
+}
+
 inline Vec exp2(Vec x) {
 #ifdef __AVX512F__
     const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     return _mm512_maskz_scalef_ps(0xffff, exp2_fraction(fraction), x - fraction);
 #else
-    x = x < -127.f ? splat(-127.f) : x;  // written so that NaN passes through
-    x = x > 128.f ? splat(128.f) : x;
-    constexpr float kRound = 12582912.f + 127.f;  // adding it leaves the biased exponent in the low bits
-    const Vec rounded = x + kRound;
-    return exp2_fraction(x - (rounded - kRound)) * Vec(Bits(rounded) << 23);
+    return exp2_in_range(at_most(128.f, at_least(-127.f, x)));
 #endif
 }
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,8 @@ from ckpd_fast.adapt import Statistics
 from ckpd_fast.data.decoding import Preprocess
 from ckpd_fast.data.levels import Levels
 from ckpd_fast.models.backbones import int8_scales
-from ckpd_fast.runtime import world_size
+from ckpd_fast.ops.blocks import FastBlocks
+from ckpd_fast.runtime import int8_enabled, world_size
 
 _TOKENS_A_THREAD = 512
 # Each piece of a batch pays for a sum into every gradient, so pieces are not cut smaller than this.
@@ -150,9 +152,14 @@ class Backbone(nn.Module, ABC):
         """Run stages start to stop − 1. Stage 0 takes images; the others take the stage before's tokens."""
         if start == 0 < stop:
             x = self._stem((x - self.mean) / self.std)
-        for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
-            x = self._through(block, x)
+        with self._kernels():
+            for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
+                x = self._through(block, x)
         return x
+
+    def _kernels(self) -> AbstractContextManager[Any]:
+        """Only the int8 path takes our attention and GELU, so that other models keep their scores to the last bit."""
+        return FastBlocks() if int8_enabled() and not torch.compiler.is_compiling() else nullcontext()
 
     def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
         """Of a stage's output, the leading tokens and each image's patches with the indices `kept` (batch, n)."""

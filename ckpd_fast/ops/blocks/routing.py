@@ -37,7 +37,9 @@ ATTENTION: Op[Any] = Op(
         REFERENCE: Backend(lambda q, k, v, scale: F.scaled_dot_product_attention(q, k, v, scale=scale)),
     },
 )
-GELU: Op[Any] = Op("gelu", {libraries.NATIVE: Backend(native.Gelu.apply, _refusal, ("cpu",)), REFERENCE: Backend(F.gelu)})
+GELU: Op[Any] = Op(
+    "gelu", {libraries.NATIVE: Backend(native.Gelu.apply, _refusal, ("cpu",)), REFERENCE: Backend(F.gelu)}
+)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, *, backend: str = "auto") -> Tensor:

@@ -157,15 +157,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     # Only A's gradient needs x, which is most of what a layer would keep.
     ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1])
     ctx.backend = for_backward(backend)
-    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grad: Tensor | None, grad_low: Tensor | None) -> tuple[Tensor | None, ...]:
-    """`grad_low` comes only from differentiating this function again."""
+def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, b, a, low = ctx.saved_tensors
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
-    if grad is None:
-        raise RuntimeError('int8_linear has no second derivative; use backend="float"')
     rows = grad.reshape(-1, weight.shape[0])
     dx = db = da = back = None
     with torch.autocast(grad.device.type, enabled=False):
@@ -173,6 +170,11 @@ def _backward(ctx: Any, grad: Tensor | None, grad_low: Tensor | None) -> tuple[T
             # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
             factors = (None, None) if b is None else (a.T, b.T)
             dx, back = _apply(grad, weight.T, None, *factors, None, None, ctx.backend)
+        if torch.is_grad_enabled() and (needs_b or needs_a):
+            # This pass will be differentiated, and the op's second output has no derivative.
+            if x is None:
+                raise RuntimeError('int8_linear has no second derivative with a fixed A; use backend="float"')
+            low, back = x.reshape(-1, weight.shape[1]) @ a.T, None
         if needs_b:
             db = (low.T @ rows).T
         if needs_a:

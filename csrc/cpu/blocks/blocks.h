@@ -2,7 +2,7 @@
 // its time on once its linear layers run in int8. ckpd_fast/ops/blocks/native.py mirrors the structs.
 #pragma once
 
-#include "../../ckpd.h"
+#include "../../common.h"
 
 // out = softmax(scale q k^T) v for each image and head, or with `dout` its gradients. In these views a group is a
 // head, and a head's channels are contiguous and a multiple of 16.
@@ -31,6 +31,22 @@ CKPD_API const char* ckpd_gelu_run(const ckpd_gelu* call);
 }
 
 constexpr int kAttentionRows = 6;  // of a tile
+
+namespace {
+
+// A row length of an odd number of cache lines, so that a column's values fall into all cache sets.
+inline int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
+
+// One thread's workspace, in floats: five operands; then one tile's scores, or all the weights and their gradients.
+struct AttentionLayout {
+    const int64_t rows, score_row, operand, weights, floats;
+
+    explicit AttentionLayout(const ckpd_attention& c)
+        : rows(c.tokens + kAttentionRows), score_row(odd_lines(c.tokens)), operand((score_row + 16) * (c.channels + 16)),
+          weights(5 * operand), floats(weights + (c.dout.data ? 2 * rows : kAttentionRows) * score_row) {}
+};
+
+}  // namespace
 
 #define CKPD_DECLARE_BLOCKS(isa)                                               \
     namespace isa {                                                            \

@@ -1,5 +1,4 @@
 // The entry points of attention and GELU. An attention task is one head of one image.
-#include "../../common.h"
 #include "../parallel.h"
 #include "blocks.h"
 
@@ -12,11 +11,7 @@ int64_t attention_threads(const ckpd_attention& c) { return lesser(c.place.threa
 }  // namespace
 
 const char* ckpd_attention_plan(ckpd_attention* call) {
-    ckpd_attention& c = *call;
-    // Three packed operands; then one tile's rows of scores, or all the weights and their gradients.
-    const int64_t tokens = ceil_div(c.tokens, 32) * 32, channels = ceil_div(c.channels, 32) * 32;
-    const int64_t score_rows = c.dout.data ? 2 * c.tokens : kAttentionRows;
-    c.workspace_floats = attention_threads(c) * (3 * tokens * channels + score_rows * (tokens + 16));
+    call->workspace_floats = attention_threads(*call) * AttentionLayout(*call).floats;
     return nullptr;
 }
 

@@ -5,25 +5,22 @@
 namespace {
 
 // |x|, capped where the normal distribution's tail is 1e-9. NaN passes through.
-inline Vec capped_magnitude(Vec x) {
-    const Vec size = Vec(Bits(x) & 0x7fffffffu);
-    return size > 6.f ? splat(6.f) : size;
-}
+inline Vec capped_magnitude(Vec x) { return at_most(6.f, Vec(Bits(x) & 0x7fffffffu)); }
 
 // Phi(-x) for x in [0, 6]. Its logarithm is nearly a parabola, so a short polynomial fits it.
 inline Vec normal_tail(Vec x) {
     const Vec high = 0.00788685662f + x * (-0.000711147059f + x * 2.65827606e-05f);
-    return exp2(-1.f + x * (-1.15112952f + x * (-0.458997014f + x * (-0.053109103f + x * high))));
+    return exp2_in_range(-1.f + x * (-1.15112952f + x * (-0.458997014f + x * (-0.053109103f + x * high))));
 }
 
 inline Vec value(Vec x) {
     const Vec size = capped_magnitude(x);
-    return (x > 0.f ? x : Vec{}) - size * normal_tail(size);
+    return at_least(0.f, x) - size * normal_tail(size);
 }
 
 inline Vec slope(Vec x) {
     const Vec size = capped_magnitude(x);
-    const Vec left = normal_tail(size) - size * exp2(size * size * (-0.5f * kLog2e) - 1.32574806f);  // log2 sqrt(2 pi)
+    const Vec left = normal_tail(size) - size * exp2_in_range(size * size * (-0.5f * kLog2e) - 1.32574806f);  // log2 sqrt(2 pi)
     return x > 0.f ? 1.f - left : left;
 }
 

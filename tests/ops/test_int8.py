@@ -1,0 +1,233 @@
+"""The int8 linear layer: near the float64 layer, equal to its reference's rounding, and safe for any input."""
+
+import gc
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ckpd_fast import ops
+from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.int8 import native, packing, reference
+from tests.ops.conftest import CPU_BUILD
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=native.INSTRUCTION_SETS)
+def kernels(request, monkeypatch):
+    """Points `backend="native"` at each instruction set in turn."""
+    library = libraries.load(CPU_BUILD, CPU) if CPU_BUILD else libraries.library(CPU)
+    monkeypatch.setattr(libraries, "_open", lambda device: library)
+    if request.param not in native.instruction_sets():
+        pytest.skip(f"this processor, or PyTorch here, lacks {request.param}")
+    monkeypatch.setattr(native, "instruction_sets", lambda: (request.param,))
+
+
+def error(found, exact):
+    return float((found.double() - exact).norm() / exact.norm())
+
+
+def layer(rows, d_in, d_out, rank):
+    x, weight, bias = torch.randn(rows, d_in) + torch.randn(d_in), torch.randn(d_out, d_in), torch.randn(d_out)
+    return x, weight, bias, *((torch.randn(d_out, rank), torch.randn(rank, d_in) / 8) if rank else (None, None))
+
+
+def exact(x, weight, bias=None, b=None, a=None):
+    y = x.double() @ (weight.double() if b is None else weight.double() + b.double() @ a.double()).T
+    return y if bias is None else y + bias.double()
+
+
+def with_gradients(function, x, weight, *trained):
+    leaves = [None if t is None else t.clone().requires_grad_() for t in (x, *trained)]
+    y = function(leaves[0], weight, *leaves[1:])
+    upstream = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
+    return [y.detach(), *torch.autograd.grad(y, [t for t in leaves if t is not None], upstream)]
+
+
+@pytest.mark.parametrize("shape", [(200, 384, 96, 16), (33, 100, 210, 40), (450, 64, 64, 0)])
+def test_native_output_and_gradients_are_near_float64(kernels, shape):
+    tensors = layer(*shape)
+    statistics = {"mean": tensors[0].mean(0), "std": tensors[0].std(0)}
+    found = with_gradients(lambda *t: ops.int8_linear(*t, **statistics, backend="native"), *tensors)
+    errors = list(map(error, found, with_gradients(exact, *tensors)))
+    assert all(1e-3 < e < 1.2e-2 for e in errors[:2])
+    assert max(errors[2:]) < 1e-6  # those of the bias, B and A pass through no rounding
+
+
+@given(st.integers(1, 210), st.integers(1, 140), st.integers(1, 100), st.sampled_from([0, 1, 8, 19]), st.booleans())
+def test_native_rounds_as_the_reference_does(kernels, rows, d_in, d_out, rank, transposed):
+    torch.manual_seed(0)
+    x, *others = (
+        t.T.contiguous().T if transposed and t is not None and t.ndim == 2 else t
+        for t in layer(rows, d_in, d_out, rank)
+    )
+    statistics = {"mean": torch.randn(d_in), "std": torch.rand(d_in)}
+    found, expected = (ops.int8_linear(x, *others, **statistics, backend=name) for name in ("native", "reference"))
+    # A value on the border between two integers may go to either.
+    assert error(found, expected.double()) < 5e-4
+
+
+def signs(rows, columns):
+    return torch.randint(2, (rows, columns)) * 2.0 - 1
+
+
+@pytest.mark.parametrize("pattern", ["constant", "signs", "pairs", "one group", "gaussian"])
+def test_native_sums_do_not_overflow_when_inputs_line_up_with_weights(kernels, pattern):
+    channel = torch.arange(4096)
+    weight = {
+        "constant": torch.ones(40, 4096),
+        "signs": signs(40, 4096),
+        "pairs": (channel % 32 < 2) * signs(40, 1),
+        "one group": (channel % 4 < 2) * signs(40, 4096),
+        "gaussian": torch.randn(40, 4096),
+    }[pattern]
+    x = torch.cat([weight, -weight])
+    found = ops.int8_linear(x, weight, backend="native")
+    assert error(found, exact(x, weight)) < 2.5e-2
+    assert error(found, ops.int8_linear(x, weight, backend="reference").double()) < 1e-4
+
+
+def test_the_limits_keep_every_group_within_16_bits():
+    rows = torch.cat([signs(50, 256), torch.randn(50, 256), torch.rand(50, 256) + 5])
+    (x, _), (w, _) = (reference.round_rows(rows, norm) for norm in (reference.INPUT_NORM, reference.WEIGHT_NORM))
+    x, w = (t.view(-1, 8, 8, 2, 2) for t in (x, w))
+    assert x.square().sum((2, 4)).max().sqrt() * w.square().sum((2, 4)).max().sqrt() < 2**15
+    assert w.sum(4).abs().max() <= 128 and max(x.abs().max(), w.abs().max()) <= 127
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+class TestAwkwardInputs:
+    def test_statistics_protect_the_others_from_an_outlier_channel(self, backend):
+        x, weight = torch.randn(300, 128), torch.randn(64, 128)
+        x[:, 3], x[:, 7], weight[:, [3, 7]] = 1e4 + x[:, 3], 300 * x[:, 7], weight[:, [3, 7]] / 300
+        scaled = ops.int8_linear(x, weight, mean=x.mean(0), std=x.std(0), backend=backend)
+        varying = exact(x - x.mean(0), weight).norm()
+        assert (scaled - exact(x, weight)).norm() < 0.03 * varying
+        assert (ops.int8_linear(x, weight, backend=backend) - exact(x, weight)).norm() > 0.3 * varying
+
+    @pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e30])
+    def test_inputs_far_from_the_calibrated_size_do_not_saturate(self, backend, size):
+        x, weight = size * torch.randn(20, 128), torch.randn(64, 128)
+        x[::2, 5] *= 1000
+        std = torch.ones(128).index_fill(0, torch.tensor([5]), 0)
+        found = ops.int8_linear(x, weight, std=std, backend=backend)
+        assert max(map(error, found, exact(x, weight))) < 3e-2
+
+    def test_zeros_give_the_bias(self, backend):
+        x, weight, bias, _, _ = layer(5, 70, 30, 0)
+        assert torch.equal(ops.int8_linear(0 * x, weight, bias, backend=backend), bias.expand(5, -1))
+        zeros = {"mean": torch.zeros(70), "std": torch.zeros(70)}
+        assert torch.equal(ops.int8_linear(x, 0 * weight, bias, **zeros, backend=backend), bias.expand(5, -1))
+
+    @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+    @pytest.mark.parametrize("channel", [0, 69])
+    def test_a_value_that_is_not_finite_spoils_its_own_row_alone(self, backend, value, channel):
+        x, weight, *_ = layer(9, 70, 30, 0)
+        clean = ops.int8_linear(x, weight, backend=backend)
+        x[4, channel] = value
+        found = ops.int8_linear(x, weight, backend=backend)
+        assert found[4].isnan().all() and torch.equal(found[:4], clean[:4]) and torch.equal(found[5:], clean[5:])
+        weight[2, channel] = value
+        assert ops.int8_linear(x, weight, backend=backend)[:, 2].isnan().all()
+
+    def test_no_rows(self, backend):
+        _, *others = layer(1, 16, 8, 2)
+        assert ops.int8_linear(torch.empty(3, 0, 16), *others, backend=backend).shape == (3, 0, 8)
+
+
+def test_native_rows_do_not_depend_on_their_batch_or_the_threads(kernels):
+    x, *others = layer(700, 200, 170, 8)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        whole = ops.int8_linear(x, *others, backend="native")
+        torch.set_num_threads(3)
+        for rows in (slice(None), slice(5, 6), slice(11, 240)):
+            assert torch.equal(ops.int8_linear(x[rows], others[0].clone(), *others[1:], backend="native"), whole[rows])
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("write", [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w[5, 0].add_(50)])
+def test_a_changed_weight_is_packed_again(write):
+    x, weight, *_ = layer(20, 64, 32, 0)
+    ops.int8_linear(x, weight)
+    write(weight)
+    assert error(ops.int8_linear(x, weight), exact(x, weight)) < 3e-2
+
+
+def test_a_weight_is_packed_once_and_freed_with_it(monkeypatch):
+    x, weight, *_ = layer(20, 64, 32, 0)
+    gc.collect()
+    before, packs, pack = len(packing._PACKED), [], native._pack
+    monkeypatch.setattr(native, "_pack", lambda *tensors: packs.append(1) or pack(*tensors))
+    for _ in range(3):
+        ops.int8_linear(x.requires_grad_(), weight, backend="native").sum().backward()
+    assert len(packs) == 2 and len(packing._PACKED) == before + 1
+    del weight
+    gc.collect()
+    assert len(packing._PACKED) == before
+
+
+def test_a_weight_that_trains_is_applied_exactly_and_that_is_said():
+    x, weight, *_ = layer(20, 64, 32, 0)
+    ops.int8_linear(x, weight.requires_grad_()).sum().backward()
+    assert error(weight.grad, x.double().sum(0).expand(32, -1)) < 1e-6
+    choice = ops.last_choices()["int8_linear"]
+    assert choice.backend == "float" and "needs a gradient" in choice.reason
+    with pytest.raises(ValueError, match="needs a gradient"):
+        ops.int8_linear(x, weight, backend="native")
+    with ops.reference_only():
+        assert error(ops.int8_linear(x, weight), exact(x, weight)) < 1e-6
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_the_float_path():
+    tensors = layer(200, 64, 32, 8)
+    found = ops.int8_linear(*(t.cuda() for t in tensors))
+    assert ops.last_choices()["int8_linear"].backend == "float" and error(found.cpu(), exact(*tensors)) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_and_autocast(dtype):
+    tensors = layer(40, 64, 32, 4)
+    found = with_gradients(ops.int8_linear, *(t.to(dtype) for t in tensors))
+    assert {t.dtype for t in found} == {dtype} and max(map(error, found, with_gradients(exact, *tensors))) < 2e-2
+    with torch.autocast("cpu", dtype):
+        assert ops.int8_linear(*tensors).dtype == dtype
+
+
+def test_compiled_it_gives_the_eager_results():
+    compiled = torch.compile(ops.int8_linear, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, rank in ((40, 4), (17, 4), (9, 0)):
+        tensors = layer(rows, 64, 32, rank)
+        torch.testing.assert_close(with_gradients(compiled, *tensors), with_gradients(ops.int8_linear, *tensors))
+
+
+def test_second_derivatives_are_right_or_refused():
+    x, weight, bias, b, a = layer(30, 64, 32, 4)
+
+    def penalty(function):
+        leaves = [t.clone().requires_grad_() for t in (x, b, a)]
+        first = torch.autograd.grad(
+            function(leaves[0], weight, bias, *leaves[1:]).square().sum(), leaves, create_graph=True
+        )
+        return torch.autograd.grad(sum(t.square().sum() for t in first), leaves)
+
+    assert max(map(error, penalty(ops.int8_linear), [t.double() for t in penalty(exact)])) < 3e-2
+
+
+def test_bad_arguments_are_named():
+    x, weight, bias, b, a = layer(4, 16, 8, 2)
+    for arguments, options, name in (
+        ((x, weight.T), {}, "weight"),
+        ((x, weight, bias[1:]), {}, "bias"),
+        ((x, weight, bias, b), {}, "b and a"),
+        ((x, weight, bias, b, a[:1]), {}, "a"),
+        ((x, weight), {"std": bias}, "std"),
+        ((x, weight), {"backend": "fast"}, "backend"),
+    ):
+        with pytest.raises(ValueError, match=f"^{name}:"):
+            ops.int8_linear(*arguments, **options)
