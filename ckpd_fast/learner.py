@@ -1,4 +1,4 @@
-"""A classifier that keeps learning."""
+"""A classifier that keeps learning: the object that users hold, and the steps that it shares with the commands."""
 
 import copy
 import os
@@ -7,42 +7,50 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from ckpd_fast import runtime
-from ckpd_fast.config.loading import load_config, override
+from ckpd_fast.config.loading import load_config, override, with_recipe
 from ckpd_fast.config.schema import FIXED_BY_BASE
-from ckpd_fast.config.trees import differences, flatten
+from ckpd_fast.config.trees import differences
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import labelled, unlabelled
-from ckpd_fast.events import Callback, Reporter
+from ckpd_fast.events import Callback
 from ckpd_fast.files import PathLike
-from ckpd_fast.inference import scoring
-from ckpd_fast.inference.answers import answers
+from ckpd_fast.inference import answers, confidence, scoring
+from ckpd_fast.inference.check import MAX_DROP, Check
 from ckpd_fast.inference.scoring import Evaluation
 from ckpd_fast.state import State, initial_state
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.export import export
 from ckpd_fast.storage.manifest import describe
-from ckpd_fast.training import edits, session
-from ckpd_fast.training.admission import check_names
+from ckpd_fast.training import edits
+from ckpd_fast.training.admission import check_classes, check_names
+from ckpd_fast.training.session import run_session
 
 
 class Learner:
-    """Learns classes in sessions: a base session on many images, then any number on a few.
+    """Learns classes in sessions: a base session on many images, then any number of sessions on a few.
 
     Args:
         preset: A preset's name, or a TOML file.
         settings: Overrides under dotted keys, such as `{"base.epochs": 3, "runtime.device": "cpu"}`.
+
+    Example:
+        ```python
+        import ckpd_fast as ckpd
+
+        learner = ckpd.Learner("small", {"seed": 1})
+        learner.learn("photos/first")
+        learner.save("model")
+        ```
     """
 
     _state: State
 
     def __init__(self, preset: PathLike = "small", settings: Mapping[str, Any] | None = None) -> None:
-        config = load_config(str(preset), settings)
-        check_names(config)
-        self._state = initial_state(config)
+        self._state = new_state(preset, settings)
 
     @classmethod
     def _of(cls, state: State) -> Self:
@@ -54,40 +62,53 @@ class Learner:
     def load(
         cls, folder: PathLike, settings: Mapping[str, Any] | None = None, *, recipe: PathLike | None = None
     ) -> Self:
-        """Open a model folder. `settings` may change `seed`, `session.*`, `adapt.*` and `runtime.*`.
+        """Open a model folder. The model keeps the settings and the precision that it was stored with.
 
-        `recipe` is a preset or a TOML file, whose `session.*` and `adapt.*` replace the model's own first.
+        Args:
+            folder: What `save` or `ckpd train` wrote.
+            settings: Changes to `seed`, `session.*`, `adapt.*` and `runtime.*`. `save` stores them with the model.
+            recipe: A preset or a TOML file, whose `session.*` and `adapt.*` replace the model's own first.
+
+        Example:
+            ```python
+            learner = ckpd.Learner.load("model")
+            faster = ckpd.Learner.load("model", {"runtime.eval_precision": "int8"})
+            ```
         """
-        if recipe is not None:
-            settings = flatten(load_config(str(recipe)).model_dump(include={"session", "adapt"})) | dict(settings or {})
-        return cls._opened(model_folder.load(Path(folder), "cpu"), settings)
-
-    @classmethod
-    def _opened(cls, state: State, settings: Mapping[str, Any] | None) -> Self:
-        config = override(state.config, settings or {})
-        changed = differences(state.config.model_dump(), config.model_dump())
-        if fixed := [key for key in changed if key.partition(".")[0] in FIXED_BY_BASE]:
-            raise ValueError(f"settings: {', '.join(fixed)} cannot change after the base session")
-        if any(key.startswith(("adapt.", "session.")) for key in changed):
-            check_names(config)
-        state.classifier.to(runtime.pick_device(config.runtime.device))
-        # `kpd` decomposes anew when the settings that shaped its adapters change.
-        reshaped = any(key.startswith("adapt.") and key not in ("adapt.dropout", "adapt.fixed_a") for key in changed)
-        return cls._of(replace(state, config=config, carried=None if reshaped else state.carried))
+        return cls._of(stored_state(Path(folder), settings, recipe=recipe))
 
     @property
     def classes(self) -> list[str]:
-        """The class names, in the order of the scores: session by session, and sorted within each."""
+        """The class names, in the order of the scores: session by session, and sorted within each.
+
+        Example:
+            ```python
+            print(learner.classes)
+            ```
+        """
         return self._state.classes
 
     @property
     def sessions(self) -> list[dict[str, Any]]:
-        """A record of each session so far: `new_classes`, `images`, `steps`, `layers`, `scores`, `stages`."""
+        """A record of each session so far, with `new_classes`, `images`, `steps`, `layers`, `confusable` and more.
+
+        Example:
+            ```python
+            print(learner.sessions[-1]["new_classes"])
+            ```
+        """
         return copy.deepcopy(self._state.history)
 
     @property
     def model(self) -> nn.Module:
-        """Maps preprocessed images (batch, 3, S, S) in [0, 1] to scores (batch, classes)."""
+        """Maps preprocessed images (batch, 3, S, S) in [0, 1] to scores (batch, classes).
+
+        Example:
+            ```python
+            size = learner.info()["image_size"]
+            scores = learner.model.cpu()(torch.rand(2, 3, size, size))
+            ```
+        """
         return self._state.classifier
 
     def learn(
@@ -99,6 +120,9 @@ class Learner:
         checkpoint: PathLike | None = None,
         resume: bool = False,
         extend: bool = False,
+        check: Any = None,
+        max_drop: float | None = None,
+        rehearse: Any = None,
     ) -> dict[str, Any]:
         """Learn the classes in `data` and return the session's record. If it raises, the learner is as it was.
 
@@ -110,22 +134,59 @@ class Learner:
             checkpoint: A file that holds the state of training while the session runs.
             resume: Continue from `checkpoint`. If the latest session already learned these images, do nothing.
             extend: Let `data` hold more images of known classes too. Otherwise a known name is an error.
+            check: Held-out images of known classes, in any form that `data` takes. The session is refused with a
+                `ValueError` if the accuracy of one of these classes falls by more than `max_drop`.
+            max_drop: In percentage points. The default is 10.
+            rehearse: Earlier images of known classes, in any form that `data` takes. The session trains on them
+                beside the stored exemplars, and does not keep them.
+
+        Example:
+            ```python
+            record = learner.learn("photos/new", check="photos/held-out", rehearse="photos/first")
+            print(record["confusable"])
+            ```
         """
-        path = None if checkpoint is None else Path(checkpoint)
-        self._state = session.learn(self._state, labelled(data, class_names), callback, path, resume, extend)
+        self._state = after_session(
+            self._state,
+            labelled(data, class_names),
+            callback=callback,
+            checkpoint=None if checkpoint is None else Path(checkpoint),
+            resume=resume,
+            extend=extend,
+            check=None if check is None else labelled(check, class_names),
+            max_drop=max_drop,
+            rehearse=() if rehearse is None else labelled(rehearse, class_names),
+        )
         return self.sessions[-1]
 
     def forget(self, names: str | Sequence[str]) -> None:
-        """Remove classes, with their stored images and statistics. What training put into the backbone stays."""
-        self._require_classes()
-        self._state = edits.forget(self._state, [names] if isinstance(names, str) else list(names))
+        """Remove classes, with their exemplars and statistics. What training put into the backbone stays.
+
+        Example:
+            ```python
+            learner.forget(["fork", "jug"])
+            ```
+        """
+        self._state = edits.forget(self._taught(), [names] if isinstance(names, str) else list(names))
 
     def rename(self, old: str, new: str) -> None:
-        self._require_classes()
-        self._state = edits.rename(self._state, old, new)
+        """Give the class `old` the name `new`.
+
+        Example:
+            ```python
+            learner.rename("cup", "beaker")
+            ```
+        """
+        self._state = edits.rename(self._taught(), old, new)
 
     def info(self) -> dict[str, Any]:
-        """What `ckpd info --json` prints: `classes`, `images`, `sessions`, `backbone`, `bytes` and more."""
+        """What `ckpd info --json` prints: `classes`, `images`, `sessions`, `backbone`, `bytes` and more.
+
+        Example:
+            ```python
+            print(learner.info()["images"])  # how many images each class was learned from
+            ```
+        """
         state, model = self._state, self._state.classifier
         facts = describe(
             self.sessions, model.memory.counts.tolist(), vars(model.backbone.spec), state.config.model_dump()
@@ -140,47 +201,152 @@ class Learner:
         Args:
             images: A file, a folder, an image, a file's bytes or an open file; or any iterable of these, such as a
                 (batch, C, H, W) tensor.
-            probability: Add a fourth field, the calibrated `probability`.
+            top_k: How many classes to give for each image.
+            probability: Add a fourth field, `probability`: how often such an answer is right for a known class.
             unknown: Give an image that fits no class a single prediction, whose label is empty.
             skip_bad: Name an image that cannot be read in a warning, and go on.
+
+        Example:
+            ```python
+            for answer in learner.predict("photos/held-out", probability=True, unknown=True):
+                print(answer.image, answer.label or "unknown", answer.probability)
+            ```
         """
         return list(self.stream(images, top_k, probability=probability, unknown=unknown, skip_bad=skip_bad))
 
     def stream(
         self, images: Any, top_k: int = 1, *, probability: bool = False, unknown: bool = False, skip_bad: bool = False
     ) -> Iterator[Any]:
-        """As `predict`, one prediction at a time, in constant memory."""
+        """As `predict`, but one prediction at a time, in constant memory.
+
+        Example:
+            ```python
+            for image, label, score in learner.stream("photos/held-out"):
+                print(image, label)
+            ```
+        """
         if top_k < 1:
             raise ValueError(f"top_k: expected at least 1, got {top_k}")
-        self._require_classes()
-        single = isinstance(images, str | os.PathLike | Image.Image | bytes | bytearray | memoryview)
-        single = single or hasattr(images, "read") or getattr(images, "ndim", 4) < 4
-        return answers(self._state, unlabelled([images] if single else images), top_k, probability, unknown, skip_bad)
+        return answers.predictions(self._taught(), _samples(images), top_k, probability, unknown, skip_bad)
+
+    def embed(self, images: Any) -> Tensor:
+        """The features that the head scores: (images, width) in float32 on the CPU, in the order of `predict`.
+
+        A later session that trains changes them. The `etf` head scores a whole map, which is flattened.
+
+        Args:
+            images: As for `predict`.
+
+        Example:
+            ```python
+            features = learner.embed("photos/held-out")
+            likeness = features @ features.T
+            ```
+        """
+        return answers.features(self._state, _samples(images))
 
     def evaluate(self, data: Any, *, class_names: Sequence[str] | None = None) -> Evaluation:
-        """Accuracy on `data`, which is as for `learn`. It may hold any of the known classes."""
-        self._require_classes()
-        samples = labelled(data, class_names)
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        if unknown := sorted({sample.label for sample in samples} - set(numbers)):
-            raise ValueError(f"the model has not learned the class {', '.join(map(repr, unknown))}")
-        truth, prepare = (
-            torch.tensor([numbers[sample.label] for sample in samples]),
-            self._state.classifier.backbone.preprocess,
-        )
-        silent = Reporter(None, len(self._state.history), self._state.device)
-        return scoring.evaluate(self._state, lambda chunk: prepare.batch(samples[chunk]), truth, silent)
+        """Accuracy on labelled images: `accuracy`, `base_accuracy`, `novel_accuracy`, `per_class` and `confusion`.
+
+        Args:
+            data: As for `learn`. It may hold any of the known classes.
+            class_names: As for `learn`.
+
+        Example:
+            ```python
+            print(learner.evaluate("photos/held-out").accuracy)  # in percent
+            ```
+        """
+        state = self._taught()
+        return scoring.tally(state, *scoring.classify(state, labelled(data, class_names)))
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Write the model folder atomically. Without `overwrite`, it may only replace an earlier state of itself."""
-        self._require_classes()
-        model_folder.save(self._state, Path(folder), overwrite)
+        """Write the model folder atomically. Without `overwrite`, it may only replace an earlier state of itself.
+
+        Example:
+            ```python
+            learner.save("model")
+            ```
+        """
+        model_folder.save(self._taught(), Path(folder), overwrite)
 
     def export(self, folder: PathLike, *, onnx: bool = False) -> None:
-        """Write the backbone in its library's format, and the whole classifier for use without this package."""
-        self._require_classes()
-        runtime.on_leader(lambda: export(self._state, Path(folder), onnx))
+        """Write the backbone in its library's format, and the whole classifier for use without this package.
 
-    def _require_classes(self) -> None:
+        Args:
+            folder: A new or empty folder.
+            onnx: Also write the classifier and its confidence as ONNX files.
+
+        Example:
+            ```python
+            learner.export("exported")
+            ```
+        """
+        state = self._taught()
+        fitted = confidence.for_answers(state)
+        runtime.on_leader(lambda: export(state, fitted, Path(folder), onnx))
+
+    def _taught(self) -> State:
         if not self._state.history:
             raise ValueError("the learner knows no classes yet; call learn first")
+        return self._state
+
+
+def _samples(images: Any) -> Iterator[Sample]:
+    single = isinstance(images, str | os.PathLike | Image.Image | bytes | bytearray | memoryview)
+    single = single or hasattr(images, "read") or getattr(images, "ndim", 4) < 4
+    return unlabelled([images] if single else images)
+
+
+def new_state(preset: PathLike, settings: Mapping[str, Any] | None) -> State:
+    """A model with no classes yet."""
+    config = load_config(str(preset), settings)
+    check_names(config)
+    return initial_state(config)
+
+
+def stored_state(
+    folder: Path, settings: Mapping[str, Any] | None, *, recipe: PathLike | None = None, scoring_only: bool = False
+) -> State:
+    """The model in `folder`, under changed settings. With `scoring_only` it opens sooner, and can only score."""
+    state = model_folder.load(folder, "cpu", scoring_only)
+    config = override(state.config if recipe is None else with_recipe(state.config, str(recipe)), settings or {})
+    changed = differences(state.config.model_dump(), config.model_dump())
+    if fixed := [key for key in changed if key.partition(".")[0] in FIXED_BY_BASE]:
+        raise ValueError(f"settings: {', '.join(fixed)} cannot change after the base session")
+    if any(key.startswith(("adapt.", "session.")) for key in changed):
+        check_names(config)
+    state.classifier.to(runtime.pick_device(config.runtime.device))
+    # `kpd` decomposes anew when the settings that shaped its adapters change.
+    reshaped = any(key.startswith("adapt.") and key not in ("adapt.dropout", "adapt.fixed_a") for key in changed)
+    return replace(state, config=config, carried=None if reshaped else state.carried)
+
+
+def after_session(
+    state: State,
+    samples: Sequence[Sample],
+    *,
+    callback: Callback | None,
+    checkpoint: Path | None,
+    resume: bool,
+    extend: bool = False,
+    check: Sequence[Sample] | None = None,
+    max_drop: float | None = None,
+    rehearse: Sequence[Sample] = (),
+) -> State:
+    """The state after one more session, if it passes its check. The arguments are those of `Learner.learn`."""
+    taught = {sample.label for sample in samples}
+    if max_drop is not None and check is None:
+        raise ValueError("--max-drop has no effect without --check")
+    if strangers := sorted({sample.label for sample in rehearse} - set(state.classes)):
+        names = ", ".join(map(repr, strangers))
+        raise ValueError(f"--rehearse takes images of known classes, and the model has not learned {names}")
+    if check is None:
+        return run_session(state, samples, callback, checkpoint, resume, extend, rehearse=rehearse)
+    if not resume:
+        check_classes(state, taught, extend)
+    guard = Check(state, check, taught, MAX_DROP if max_drop is None else max_drop, callback)
+    learned = run_session(state, samples, callback, checkpoint, resume, extend, rehearse=rehearse)
+    if len(learned.history) > len(state.history):
+        learned.history[-1]["check"] = guard.passed_by(learned)
+    return learned

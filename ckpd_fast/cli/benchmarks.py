@@ -19,17 +19,20 @@ class Part(StrEnum):
     test = "test"
 
 
-Preset = Annotated[str, Argument(help=f"A TOML file, or one of: {', '.join(preset_names())}.")]
+Preset = Annotated[str, Argument(metavar="PRESET", help=f"A TOML file, or one of: {', '.join(preset_names())}.")]
 Data = Annotated[str | None, Option(metavar="DIR", help="The data set, in any of its usual layouts.")]
-Splits = Annotated[str | None, Option(metavar="DIR", help="The session_N.txt lists. Without them, shots are drawn.")]
+Splits = Annotated[
+    str | None, Option(metavar="DIR", help="The folder of session_N.txt lists. Without it, images are drawn at random.")
+]
 Then = Annotated[
     list[str] | None,
     Option(
-        metavar="DIR", help="After the base session, a session with train/ and test/, or a folder of them. Repeatable."
+        metavar="DIR",
+        help="Learn this after the base session: a folder with train/ and test/, or a folder of those. Repeatable.",
     ),
 ]
-Eval = Annotated[Part | None, Option(help="The images that score each session. Default: test.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="Default: a folder under runs/.")]
+Eval = Annotated[Part | None, Option(help="The images that score each session: val or test (the default).")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="Where to write. The default is a folder under runs/.")]
 
 
 def run(
@@ -46,15 +49,21 @@ def run(
     overwrite: options.Overwrite = False,
     tensorboard: options.TensorBoard = None,
 ) -> None:
-    """Run all sessions of a benchmark, and write results.json, report.html and the model."""
+    """Run all sessions of a benchmark, and write results.json, report.html and the model.
+
+    Example:
+        ckpd run small --data cifar100 --splits cifar100/sessions
+    """
     from ckpd_fast import runtime
     from ckpd_fast.experiments import run as runs
     from ckpd_fast.report.groups import group_runs
 
     config = _config(preset, data, splits, then, eval, seed, set, device)
     out = out or Path("runs") / config.name
+    options.check_output("--out", out, folder=True)
+    options.check_output("--tensorboard", tensorboard, folder=True)
     with runtime.process_group(config.runtime.device):
-        with console.watching(tensorboard) as callback:
+        with console.watching(tensorboard, sessions=True) as callback:
             results = runs.run(config, out, resume=resume, overwrite=overwrite, callback=callback)
         if runtime.rank() == 0:
             _publish(group_runs({str(out): results}), out, with_tables=False)
@@ -74,7 +83,11 @@ def sweep(
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Run every combination of some settings from one base session, and compare the runs."""
+    """Run every combination of some settings from one base session, and compare the runs.
+
+    Example:
+        ckpd sweep demo --vary adapt.method=ckpd,lora,freeze --vary seed=0,1,2
+    """
     from ckpd_fast import runtime
     from ckpd_fast.config.loading import parse_value
     from ckpd_fast.experiments import sweep as sweeps
@@ -82,9 +95,10 @@ def sweep(
     config = _config(preset, data, splits, then, eval, seed, set, device)
     grid = {key: parse_value(f"[{values}]") for key, values in (options.split_pair("--vary", pair) for pair in vary)}
     out = out or Path("runs") / f"{config.name}-sweep"
+    options.check_output("--out", out, folder=True)
     with runtime.process_group(config.runtime.device):
         folders = []
-        with console.watching(None) as callback:
+        with console.watching(sessions=True) as callback:
             for folder in sweeps.sweep(config, grid, out, resume=resume, overwrite=overwrite, callback=callback):
                 console.say(f"finished {folder}")
                 folders.append(folder)
@@ -93,13 +107,21 @@ def sweep(
 
 
 def report(
-    run: Annotated[list[Path], Argument(help="Folders of runs, or their results.json files.")],
-    out: Annotated[Path, Option(metavar="DIR")] = Path("report"),
+    run: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of runs, or their results.json files.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("report"),
 ) -> None:
-    """Compare runs in one page, and as Markdown, CSV and LaTeX tables. Seeds of one setting are averaged."""
+    """Compare runs in one page, in Markdown, CSV and LaTeX tables, and in PDF plots.
+
+    Runs that differ only in their seed are averaged.
+    The plots go to OUT/plots; N in a file's name is the run's row in the summary table.
+
+    Example:
+        ckpd report runs/small runs/baseline --out comparison
+    """
     from ckpd_fast.experiments import run as runs
     from ckpd_fast.report.groups import group_runs
 
+    options.check_output("--out", out, folder=True)
     _publish(group_runs({str(path): runs.read_results(path) for path in run}), out, with_tables=True)
 
 
@@ -131,6 +153,7 @@ def _publish(groups: list["Group"], out: Path, with_tables: bool) -> None:
     page.write_page(groups, out / "report.html")
     if with_tables:
         page.write_tables(groups, out)
+        page.write_plots(groups, out)
     console.show(tables.accuracy(groups))
     console.show(tables.summary(groups))
     console.show(tables.over_time(groups[0]) if len(groups) == 1 else tables.retained(groups))

@@ -13,7 +13,11 @@ from ckpd_fast.report.formats import Table
 
 
 def doctor(device: options.Device = None) -> None:
-    """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong."""
+    """Show versions and each op's backend, and check every backend against float64. Fails if one is wrong.
+
+    Example:
+        ckpd doctor --device cpu
+    """
     from ckpd_fast import runtime
     from ckpd_fast.measure.environment import describe
     from ckpd_fast.ops import selfcheck
@@ -47,27 +51,40 @@ def doctor(device: options.Device = None) -> None:
 
 
 def profile(
-    backbone: Annotated[str, Argument(help="hf:REPO, timm:MODEL or open_clip:MODEL/TAG.")] = "hf:facebook/dinov2-small",
-    shape: Annotated[list[str] | None, Option(metavar="OUTxIN", help="Plain layers in place of a backbone.")] = None,
-    repeat: Annotated[int, Option(min=1, help="Layers of each shape.")] = 1,
-    tokens: Annotated[int, Option(min=1, help="Rows for each image, with --shape.")] = 197,
-    images: Annotated[int, Option(min=1, help="Replay images.")] = 60,
-    data: Annotated[Path | None, Option(metavar="DIR", help="Replay images from this folder, not noise.")] = None,
-    image_size: Annotated[int | None, Option(min=1)] = None,
-    pretrained: Annotated[bool, Option(help="Load the backbone's weights.")] = True,
-    rank: int = 128,
-    top_k: int = 6,
+    backbone: Annotated[
+        str, Argument(metavar="BACKBONE", help="hf:REPO, timm:MODEL or open_clip:MODEL/TAG.")
+    ] = "hf:facebook/dinov2-small",
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="OUTxIN", help="Profile linear layers of this shape in place of a backbone. Repeatable."),
+    ] = None,
+    repeat: Annotated[int, Option(min=1, metavar="N", help="How many layers of each --shape.")] = 1,
+    tokens: Annotated[int, Option(min=1, metavar="N", help="Tokens in each image, with --shape.")] = 197,
+    images: Annotated[int, Option(min=1, metavar="N", help="How many images to calibrate on.")] = 60,
+    data: Annotated[Path | None, Option(metavar="DIR", help="Calibrate on these images, not on noise.")] = None,
+    image_size: Annotated[int | None, Option(min=1, metavar="PIXELS", help="The side of the input images.")] = None,
+    pretrained: Annotated[bool, Option(help="Load the backbone's weights, or leave them random.")] = True,
+    rank: Annotated[int, Option(min=1, metavar="N", help="The rank of each adapter.")] = 128,
+    top_k: Annotated[int, Option(min=1, metavar="N", help="How many layers get an adapter.")] = 6,
     bf16: Annotated[bool, Option("--bf16", help="Run the model under bf16 autocast.")] = False,
     device: options.Device = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace. It slows the stages.")] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Plot each layer's spectrum and ASR.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Plot each layer's singular values and its score.")
+    ] = None,
 ) -> None:
-    """Print the time, throughput and memory of each stage of the method."""
+    """Print the time, throughput and memory of each stage of the method.
+
+    Example:
+        ckpd profile hf:facebook/dinov2-small --image-size 112 --rank 32
+    """
     from ckpd_fast import ops, runtime
     from ckpd_fast.measure import profiling
     from ckpd_fast.measure.environment import describe
     from ckpd_fast.training.adaptation import layer_name
 
+    options.check_output("--trace", trace)
+    options.check_plot("--plot", plot)
     place = runtime.pick_device(device or "auto")
     if shape:
         work = profiling.of_shapes(shape, repeat, images, tokens)
@@ -97,22 +114,27 @@ def profile(
 
 
 def bench(
-    op: Annotated[str, Argument(help="An op of ckpd_fast.ops, such as selective_scan.")],
+    op: Annotated[str, Argument(metavar="OP", help="An op of ckpd_fast.ops, such as selective_scan.")],
     shape: Annotated[
         list[str] | None, Option(metavar="AxBx…", help="The op's sizes; a wrong one prints their names. Repeatable.")
     ] = None,
-    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16 or float16.")] = "float32",
     backward: Annotated[bool, Option(help="Include the backward pass of an op that has one.")] = True,
-    rounds: Annotated[int, Option(min=1, help="Timings of each contender.")] = 7,
+    rounds: Annotated[int, Option(min=1, metavar="N", help="How often to time each contender.")] = 7,
     device: options.Device = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the JSON to this new file too.")] = None,
 ) -> None:
-    """Check an op on your shapes, then time it in turns with plain PyTorch."""
+    """Check an op on your shapes, then time it in turns with plain PyTorch.
+
+    Example:
+        ckpd bench selective_scan --dtype float32
+    """
     from ckpd_fast import files, runtime
     from ckpd_fast.measure import op_bench
     from ckpd_fast.measure.timing import milliseconds
 
+    options.check_output("--out", out)
     if out and out.exists():
         raise FileExistsError(f"--out: {out} exists; name a new file")
     results = op_bench.run(op, shape or [], dtype, backward, rounds, runtime.pick_device(device or "auto"))

@@ -1,33 +1,23 @@
-"""The commands of a model's life, from `ckpd train` to `ckpd export`."""
+"""The commands that make, change, describe and export a model."""
 
-import dataclasses
 import json
-import textwrap
-import warnings
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ckpd_fast.cli import console, options
-from ckpd_fast.report.formats import Table, csv_text, figure
 
-
-class Format(StrEnum):
-    csv = "csv"
-    json = "json"
-
-
-Model = Annotated[Path, Argument(help="A model folder.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
-Folder = Annotated[Path, Argument(help="One folder of images for each class.")]
+if TYPE_CHECKING:
+    from ckpd_fast.teach import Taught
 
 
 def train(
-    folder: Folder,
+    folder: options.Folder,
     out: Annotated[Path, Option(metavar="MODEL", help="The model folder to write.")],
-    preset: Annotated[str, Option(help="A preset's name, or a TOML file.")] = "small",
+    preset: Annotated[
+        str, Option(metavar="NAME", help="The recipe: small, base (for a GPU), baseline (no training) or a TOML file.")
+    ] = "small",
     seed: options.Seed = None,
     set: options.Set = None,
     device: options.Device = None,
@@ -35,70 +25,152 @@ def train(
     overwrite: options.Overwrite = False,
     tensorboard: options.TensorBoard = None,
 ) -> None:
-    """Learn the first classes: the base session."""
+    """Make a model from the first classes: the base session.
+
+    Example:
+        ckpd train photos/first --out model
+    """
     from ckpd_fast import runtime, teach
 
     settings = options.settings(set, device, {"seed": seed})
-    with runtime.process_group(settings.get("runtime.device", "auto")), console.watching(tensorboard) as callback:
-        learner = teach.train(folder, out, preset, settings, resume=resume, overwrite=overwrite, callback=callback)
-        console.say(f"{out} knows {len(learner.classes)} classes")
+    options.check_output("--out", out, folder=True)
+    options.check_output("--tensorboard", tensorboard, folder=True)
+    with runtime.process_group(settings.get("runtime.device", "auto")):
+        with console.watching(tensorboard) as callback:
+            taught = teach.create_model(
+                folder, out, preset, settings, resume=resume, overwrite=overwrite, callback=callback
+            )
+        _report_session(taught, out)
 
 
 def learn(
-    model: Model,
-    folder: Folder,
+    model: options.Model,
+    folder: options.Folder,
     set: options.Set = None,
     device: options.Device = None,
     resume: options.Resume = False,
     tensorboard: options.TensorBoard = None,
     extend: Annotated[bool, Option("--extend", help="Let the folder hold more images of known classes too.")] = False,
     out: Annotated[Path | None, Option(metavar="MODEL", help="Write there, and leave the original as it is.")] = None,
-    recipe: Annotated[str | None, Option(help="From now on, learn as this preset or TOML file does.")] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME", help="From now on, learn as this preset or TOML file does.")
+    ] = None,
+    check: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Held-out images of old classes. Refuse the session if one of them suffers."),
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        Option(metavar="POINTS", help="With --check, the percentage points that a class may lose. The default is 10."),
+    ] = None,
+    rehearse: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Earlier images of old classes to train on too. They are not stored."),
+    ] = None,
 ) -> None:
-    """Add classes from a few images each: one more session."""
+    """Add classes from a few images each: one more session.
+
+    Example:
+        ckpd learn model photos/new
+        ckpd learn model photos/new --check photos/held-out --rehearse photos/first
+    """
     from ckpd_fast import runtime, teach
 
     settings = options.settings(set, device)
+    options.check_output("--out", out, folder=True)
+    options.check_output("--tensorboard", tensorboard, folder=True)
     with runtime.process_group(settings.get("runtime.device", "auto")):
         with console.watching(tensorboard) as callback:
-            learner = teach.learn(
-                folder, model, settings, resume=resume, callback=callback, extend=extend, out=out, recipe=recipe
+            taught = teach.add_session(
+                folder,
+                model,
+                settings,
+                resume=resume,
+                callback=callback,
+                extend=extend,
+                out=out,
+                recipe=recipe,
+                check=check,
+                max_drop=max_drop,
+                rehearse=rehearse,
             )
-        record = learner.sessions[-1]
-        console.say(_account(record))
-        for pair in record.get("confusable", ()):
-            console.say(f"{pair['class']} is easily confused with {pair['with']}")
-        console.say(f"{out or model} knows {len(learner.classes)} classes")
+        _report_session(taught, out or model)
 
 
-def _account(record: dict[str, Any]) -> str:
-    lists = (("learned", record["new_classes"]), ("extended", record.get("extended_classes")))
-    taught = " and ".join(f"{verb} {', '.join(names)}" for verb, names in lists if names)
-    how = f"in {record['steps']} steps with {len(record['layers'])} adapters" if record["steps"] else "without training"
-    return f"{taught} from {record['images']} images, {how}"
+def _report_session(taught: "Taught", model: Path) -> None:
+    from ckpd_fast.cli import account
+
+    lines = account.of_session(taught.state) if taught.changed else ["There was nothing new to learn."]
+    console.say("\n".join([*lines, account.of_size(taught.state, model)]))
 
 
-def forget(model: Model, names: Annotated[list[str], Argument(metavar="CLASS...")]) -> None:
-    """Remove classes, with their stored images and statistics."""
+def fit_confidence(
+    model: options.Model,
+    folder: Annotated[
+        Path, Argument(metavar="FOLDER", help="Class folders of images that the model was not trained on.")
+    ],
+    accept: Annotated[
+        float, Option(metavar="SHARE", help="The share of known images that should get a label under --unknown.")
+    ] = 0.95,
+    set: options.Set = None,
+    device: options.Device = None,
+) -> None:
+    """Fit the probabilities and the unknown threshold to held-out images. No score or label changes.
+
+    Example:
+        ckpd fit-confidence model photos/held-out --accept 0.9
+    """
     from ckpd_fast import teach
+    from ckpd_fast.cli import account
+    from ckpd_fast.data.folders import class_folders
+    from ckpd_fast.inference.held_out import HeldOutFit
 
-    with teach.editing(model) as learner:
-        learner.forget(names)
-    console.say(f"{model} knows {len(learner.classes)} classes")
+    settings = {"runtime.device": "auto"} | options.settings(set, device)
+    with console.watching() as callback:
+        fit = HeldOutFit(class_folders(folder), accept, callback)
+        teach.edit_model(model, fit.applied_to, settings)
+    console.say("\n".join(account.of_fit(fit)))
 
 
-def rename(model: Model, old: str, new: str) -> None:
-    """Give a class another name."""
+def forget(
+    model: options.Model, names: Annotated[list[str], Argument(metavar="CLASS...", help="The classes to remove.")]
+) -> None:
+    """Remove classes, with their stored images and statistics.
+
+    Example:
+        ckpd forget model fork jug
+    """
     from ckpd_fast import teach
+    from ckpd_fast.cli import account
+    from ckpd_fast.training import edits
 
-    with teach.editing(model) as learner:
-        learner.rename(old, new)
+    console.say(account.of_size(teach.edit_model(model, lambda state: edits.forget(state, names)), model))
+
+
+def rename(
+    model: options.Model,
+    old: Annotated[str, Argument(metavar="OLD", help="The class's present name.")],
+    new: Annotated[str, Argument(metavar="NEW", help="Its new name.")],
+) -> None:
+    """Give a class another name.
+
+    Example:
+        ckpd rename model mug beaker
+    """
+    from ckpd_fast import teach
+    from ckpd_fast.training import edits
+
+    teach.edit_model(model, lambda state: edits.rename(state, old, new))
     console.say(f"{old} is now {new}")
 
 
-def info(model: Model, as_json: AsJson = False) -> None:
-    """Print a model's classes with their image counts, its sessions, its backbone and its size."""
-    from ckpd_fast.storage.manifest import read_info
+def info(model: options.Model, as_json: options.AsJson = False) -> None:
+    """Print a model's classes with their image counts, its sessions, its backbone and its size.
+
+    Example:
+        ckpd info model --json
+    """
+    from ckpd_fast.storage.manifest import read_info, read_manifest
 
     facts = read_info(model)
     if as_json:
@@ -106,80 +178,31 @@ def info(model: Model, as_json: AsJson = False) -> None:
         return
     print(f"{facts['backbone']} at {facts['image_size']} px, {facts['head']} head, recipe {facts['recipe']}")
     print(f"{len(facts['classes']):,} classes, {facts['bytes'] / 1e6:.1f} MB")
-    for number, record in enumerate(facts["sessions"]):
+    stored = read_manifest(model)["sessions"]
+    for number, (record, whole) in enumerate(zip(facts["sessions"], stored, strict=False)):
         extended = "".join(f", more of {name}" for name in record["extended_classes"])
         print(f"\nSession {number}: {record['images']} images, {record['steps']} steps{extended}")
+        if record["new_classes"] and (fit := whole.get("confidence")):
+            print(f"Its probabilities and unknown threshold were fitted to {fit['images']} {fit['source']} images.")
+        elif record["new_classes"]:
+            print("Its probabilities and unknown threshold are rough estimates; `ckpd fit-confidence` fits them.")
         print("".join(f"{facts['images'][name]:>8}  {name}\n" for name in record["new_classes"]), end="")
 
 
-def predict(
-    model: Model,
-    path: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
-    top_k: Annotated[int, Option(min=1, help="Rows for each image, best first.")] = 1,
-    format: Format = Format.csv,
-    set: options.Set = None,
-    device: options.Device = None,
-    probability: Annotated[bool, Option("--probability", help="Add the calibrated probability.")] = False,
-    unknown: Annotated[bool, Option("--unknown", help="Leave the label empty where no class fits.")] = False,
-    skip_bad: Annotated[bool, Option("--skip-bad", help="Name an image that cannot be read, and go on.")] = False,
-) -> None:
-    """Print path, label and score for each image."""
-    from ckpd_fast import teach
-
-    learner = teach.for_scoring(model, options.settings(set, device))
-    header = ("path", "label", "score", "probability")[: 3 + probability]
-    opening, closing = ("[\n", "\n]\n") if format == Format.json else (csv_text([header]), "")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("always", "skipped")
-        warnings.showwarning = lambda message, *_, **__: console.say(str(message))
-        # The opening waits for the first row, so that an error prints nothing else.
-        before = opening
-        for row in learner.stream(path, top_k, probability=probability, unknown=unknown, skip_bad=skip_bad):
-            if format == Format.json:
-                print(
-                    before,
-                    textwrap.indent(json.dumps(dict(zip(header, row, strict=True)), indent=1), " "),
-                    sep="",
-                    end="",
-                )
-            else:
-                print(before, csv_text([(*row[:2], *(f"{value:.4f}" for value in row[2:]))]), sep="", end="")
-            before = ",\n" if format == Format.json else ""
-    print(opening * (before == opening), closing, sep="", end="")
-
-
-def evaluate(
-    model: Model,
-    folder: Folder,
-    plot: Annotated[Path, Option(metavar="FILE", help="Where to draw the confusion matrix.")] = Path("confusion.png"),
-    as_json: AsJson = False,
-    set: options.Set = None,
-    device: options.Device = None,
-) -> None:
-    """Print the accuracy on each class and on all, and plot the confusion matrix."""
-    from ckpd_fast import teach
-    from ckpd_fast.report import plots
-
-    result = teach.for_scoring(model, options.settings(set, device)).evaluate(folder)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result), indent=1))
-    else:
-        counts = {name: str(sum(row.values())) for name, row in result.confusion.items()}
-        rows = [[name, counts[name], figure([value])] for name, value in result.per_class.items()]
-        console.show(Table("Accuracy by class (%)", ["Class", "Images", "Accuracy"], rows))
-        overall = [figure([value]) for value in (result.accuracy, result.base_accuracy, result.novel_accuracy)]
-        console.show(Table("Accuracy (%)", ["Images", "All", "Base", "Novel"], [[str(result.images), *overall]]))
-    plots.save(plots.confusion(result.confusion), plot)
-    console.say(f"wrote {plot}")
-
-
 def export(
-    model: Model,
-    out: Annotated[Path, Argument(help="A new or empty folder.")],
-    onnx: Annotated[bool, Option("--onnx", help="Also write classifier.onnx.")] = False,
+    model: options.Model,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
+    onnx: Annotated[bool, Option("--onnx", help="Also write the classifier and its confidence as ONNX.")] = False,
 ) -> None:
-    """Write the backbone in its own library's format, and the classifier for use without this package."""
-    from ckpd_fast.learner import Learner
+    """Write the backbone in its own library's format, and the classifier for use without this package.
 
+    Example:
+        ckpd export model exported --onnx
+    """
+    from ckpd_fast.learner import Learner
+    from ckpd_fast.storage.export import check_destination
+
+    options.check_output("OUT", out.parent, folder=True)
+    check_destination(out, onnx)
     Learner.load(model, {"runtime.device": "cpu"}).export(out, onnx=onnx)
     console.say(f"wrote {out}")

@@ -1,13 +1,17 @@
-"""Predictions for any number of images, in constant memory."""
+"""Predictions and features for any number of images, in constant memory."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ckpd_fast.data.decoding import Sample
-from ckpd_fast.inference.confidence import fit_calibration
-from ckpd_fast.inference.scoring import Prediction, chunk_size, score_chunks
+from ckpd_fast.inference import confidence
+from ckpd_fast.inference.scoring import Prediction, chunk_size, features_of, score_chunks
 from ckpd_fast.state import State
 
 
@@ -20,28 +24,41 @@ class Answer(NamedTuple):
     probability: float
 
 
-def answers(
+def predictions(
     state: State, samples: Iterable[Sample], top_k: int, probability: bool, unknown: bool, skip_bad: bool
 ) -> Iterator[Any]:
-    calibration = fit_calibration(state) if probability or unknown else None
-    classes, prepare, samples = state.classes, state.classifier.backbone.preprocess, iter(samples)
-    while chunk := list(islice(samples, chunk_size(state))):
-        if skip_bad:
-            chunk, pixels, errors = prepare.readable(chunk)
-            for error in errors:
-                warnings.warn(f"skipped: {error}", stacklevel=2)
-            if not chunk:
-                continue
-        else:
-            pixels = prepare.batch(chunk)
+    """A `Prediction`, or with `probability` an `Answer`, for each of the `top_k` best classes of each image."""
+    fitted = confidence.for_answers(state) if probability or unknown else None
+    classes = state.classes
+    for chunk, pixels in _decoded(state, samples, skip_bad):
         ((_, scores),) = score_chunks(state, pixels.__getitem__, [slice(0, len(chunk))])
         values, numbers = scores.topk(min(top_k, len(classes)))
-        fields = (
-            [values, calibration.probabilities(scores).gather(1, numbers)] if calibration and probability else [values]
-        )
-        known = calibration.known(scores).tolist() if calibration and unknown else [True] * len(chunk)
-        for sample, fits, best, *rows in zip(
-            chunk, known, numbers.tolist(), *(f.tolist() for f in fields), strict=True
-        ):
-            for label, *figures in zip([classes[n] for n in best] if fits else [""], *rows, strict=False):
-                yield (Answer if probability else Prediction)(sample.name, label, *figures)
+        columns, labelled = [values], [True] * len(chunk)
+        if fitted:
+            probabilities, known = fitted(scores)
+            columns += [probabilities.gather(1, numbers)] if probability else []
+            labelled = known.tolist() if unknown else labelled
+        rows = zip(chunk, labelled, numbers.tolist(), *(column.tolist() for column in columns), strict=True)
+        for sample, fits, best, *figures in rows:
+            for row in zip([classes[number] for number in best] if fits else [""], *figures, strict=False):
+                yield (Answer if probability else Prediction)(sample.name, *row)
+
+
+def features(state: State, samples: Iterable[Sample]) -> Tensor:
+    """One row for each image, on the CPU."""
+    none = torch.empty(0, math.prod(state.classifier.head.summary_shape))
+    chunks = (features_of(state, pixels).flatten(1).float().cpu() for _, pixels in _decoded(state, samples, False))
+    return torch.cat([none, *chunks])
+
+
+def _decoded(state: State, samples: Iterable[Sample], skip_bad: bool) -> Iterator[tuple[list[Sample], Tensor]]:
+    prepare, samples = state.classifier.backbone.preprocess, iter(samples)
+    while chunk := list(islice(samples, chunk_size(state))):
+        if not skip_bad:
+            yield chunk, prepare.batch(chunk)
+            continue
+        chunk, pixels, errors = prepare.readable(chunk)
+        for error in errors:
+            warnings.warn(f"skipped: {error}", stacklevel=3)
+        if chunk:
+            yield chunk, pixels

@@ -1,105 +1,148 @@
-"""From scores to probabilities, and to the answer "none of these". Both are fitted to the memory alone.
+"""From scores to probabilities, and to the answer "none of these".
 
-Each session's classes get a temperature and a threshold of their own: five shots, or another domain, shift all of a
-session's scores.
+Each session's classes get a temperature and a threshold of their own, since few images or another domain shift all of
+their scores. The session's record holds them as a `Fit`, under `"confidence"`.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import math
+import warnings
+from dataclasses import asdict, dataclass, replace
+from statistics import NormalDist
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ckpd_fast import runtime
-from ckpd_fast.data.pixels import as_input
-from ckpd_fast.inference.scoring import chunk_size, inference
+from ckpd_fast.inference import rough
+from ckpd_fast.inference.wording import listed
 from ckpd_fast.state import State
 
-# A known image's best score lies within so many deviations below their mean about 19 times in 20.
-_DEVIATIONS = 1.65
-# A pair of classes is reported when this share of one's images is expected to go to the other.
-_CONFUSABLE = 0.1
-# The samples of at most so many classes are scored at once. A larger model is calibrated on an even spread of them.
-_CLASSES = 512
+ACCEPT = 0.95
+TRAINING, HELD_OUT = "training", "held-out"
+# With fewer images than this, not even one is expected below the threshold.
+_ENOUGH = 20
+# What other sessions say about the spread of scores and the temperature counts as so many images.
+_BORROWED = 8
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Fit:
+    temperature: float
+    threshold: float
+    typical: float
+    spread: float
+    """The mean and the standard deviation of the best score of a new image of these classes."""
+    images: int
+    source: str
+    accept: float
+
+
+class Confidence(nn.Module):
+    """Scores (batch, classes) to probabilities (batch, classes), and to whether each image is of a known class.
+
+    An image takes the temperature and the threshold of its best class, so its classes keep their order.
+    """
+
     temperatures: Tensor
     thresholds: Tensor
-    """Both by class. An image takes those of its best class, so its classes keep their order."""
 
-    def probabilities(self, scores: Tensor) -> Tensor:
-        return (self.temperatures[scores.argmax(1), None] * scores).softmax(1)
+    def __init__(self, temperatures: Tensor, thresholds: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("temperatures", temperatures)
+        self.register_buffer("thresholds", thresholds)
 
-    def known(self, scores: Tensor) -> Tensor:
+    def forward(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         best, classes = scores.max(1)
-        return best >= self.thresholds[classes]
+        return (self.temperatures[classes].unsqueeze(1) * scores).softmax(1), best >= self.thresholds[classes]
 
 
-def fit_calibration(state: State) -> Calibration:
-    count = len(state.classifier.memory.means)
-    scores, labels = _left_out(state, torch.arange(0, count, 1 + count // _CLASSES, device=state.device))
-    sizes = torch.tensor([len(record["new_classes"]) for record in state.history], device=state.device)
-    session = torch.repeat_interleave(sizes)
-    best, chosen = scores.max(1)
-    # Every class counts alike, whatever its number of samples.
-    weights = 1 / labels.bincount()[labels]
-    weights, right = weights / weights.mean(), (chosen == labels).float()
+def sessions_of_classes(state: State) -> Tensor:
+    return torch.tensor([number for number, record in enumerate(state.history) for _ in record["new_classes"]]).long()
 
-    spread = (best[:, None] - scores).mean().clamp(min=1e-12)
-    candidates = torch.logspace(-0.5, 3, 71, device=state.device) / spread
-    confidence = torch.stack([(t * scores).softmax(1).amax(1) for t in candidates]).clamp(1e-6, 1 - 1e-6)
 
-    def surprise(rows: Tensor) -> Tensor:
-        """Under each candidate. One made-up row of either kind keeps a few right answers from meaning certainty."""
-        targets = right[rows].lerp(torch.tensor(0.5).to(right), 2 / (int(rows.sum()) + 2)).expand(len(candidates), -1)
-        return (F.binary_cross_entropy(confidence[:, rows], targets, reduction="none") * weights[rows]).sum(1)
+def fits(state: State) -> list[Fit | None]:
+    """For each session."""
+    try:
+        return [Fit(**record["confidence"]) if record.get("confidence") else None for record in state.history]
+    except TypeError as error:
+        raise ValueError(f"the model's stored confidence is damaged ({error})") from None
 
-    overall = candidates[surprise(torch.ones_like(right, dtype=torch.bool)).argmin()]
-    temperatures, thresholds = torch.empty(2, len(session), device=state.device)
-    for number in session.unique():
-        prior = (candidates / overall).log().square()
-        temperatures[session == number] = candidates[(surprise(session[chosen] == number) + prior).argmin()]
-        own = best[session[labels] == number]
-        own = own if len(own) else best
-        deviation = (own if len(own) > 2 else best).std() if len(best) > 1 else best.new_zeros(())
-        # Few samples, and classes of few images, underrate the spread. An image scored against itself shows none.
-        shots = state.classifier.memory.counts[session == number].float().median()
-        reach = (_DEVIATIONS + 10 / len(own) + 4 / shots) * deviation
-        thresholds[session == number] = own.mean() - (
-            reach if reach > 1e-4 * own.mean().abs() else own.mean().abs() / 2
+
+def with_fits(state: State, found: list[Fit | None]) -> State:
+    records = zip(state.history, found, strict=True)
+    return replace(state, history=[record | {"confidence": asdict(fit)} if fit else record for record, fit in records])
+
+
+def of(state: State) -> Confidence:
+    """The stored fits, and a rough estimate for the sessions that have none."""
+    stored, sessions = fits(state), sessions_of_classes(state)
+    pairs = [(fit.temperature, fit.threshold) if fit else (math.nan, math.nan) for fit in stored]
+    values = torch.tensor(pairs)[sessions].T.to(state.device)
+    if values.isnan().any():
+        values = torch.where(values.isnan(), torch.stack(rough.estimate(state)), values)
+    return Confidence(values[0].clone(), values[1].clone())
+
+
+def for_answers(state: State) -> Confidence:
+    """As `of`, with a warning if it cannot be trusted."""
+    if reason := doubt(state):
+        warnings.warn(reason, stacklevel=3)
+    return of(state)
+
+
+def doubt(state: State) -> str | None:
+    """Why the probabilities and the threshold of some classes cannot be trusted, and the remedy."""
+    unfitted: list[str] = []
+    few: list[str] = []
+    for record, fit in zip(state.history, fits(state), strict=True):
+        if not fit or fit.images < _ENOUGH:
+            (few if fit else unfitted).extend(record["new_classes"])
+    reasons = [
+        f"the probabilities and the unknown threshold of {listed(names)} {reason}"
+        for names, reason in (
+            (unfitted, "were estimated from images that the model was fitted to, and can be far off"),
+            (few, "are rough, since there are too few images to know them"),
         )
-    return Calibration(temperatures, thresholds)
+        if names
+    ]
+    remedy = "To correct them, run `ckpd fit-confidence MODEL FOLDER` on images that the model was not trained on"
+    return f"{'; '.join(reasons)}. {remedy}" if reasons else None
 
 
-def confusable(state: State, taught: list[str], old: int) -> list[dict[str, Any]]:
-    """For each class just taught, the one of the first `old` classes that its images lead by least, if too little."""
-    classes, pairs = state.classes, []
-    numbers = {name: number for number, name in enumerate(classes)}
-    for part in torch.tensor([numbers[name] for name in taught], device=state.device).split(_CLASSES):
-        scores, labels = _left_out(state, part)
-        leads = (scores.gather(1, labels[:, None]) - scores).scatter(1, labels[:, None], torch.inf)[:, :old]
-        for number in part.tolist():
-            own = leads[labels == number]
-            lead, rival = own.mean(0).min(0)
-            # Leads are taken to be normal. One image shows no spread, so it gets a usual one.
-            spread = own[:, rival].std() if len(own) > 1 else (scores.amax(1) - scores.mean(1)).mean() / 4
-            if (share := float(torch.special.ndtr(-lead / spread))) >= _CONFUSABLE:
-                pairs.append({"class": classes[number], "with": classes[rival], "share": share})
-    return sorted(pairs, key=lambda pair: -pair["share"])
+def fit_to(scores: Tensor, labels: Tensor, accept: float, source: str, others: list[Fit]) -> Fit:
+    """From at least two images that nothing was fitted to. Where they are few, `others` steady the result."""
+    scores, count = scores.double(), len(labels)
+    best, chosen = scores.max(1)
+    borrowed = min(_BORROWED, sum(fit.images for fit in others))
+    weights = torch.tensor([float(min(fit.images, 100)) for fit in others])
+    usual = (
+        weights @ torch.tensor([[fit.spread, fit.temperature] for fit in others]).log() / weights.sum()
+        if others
+        else None
+    )
+
+    temperature = _temperature(scores, chosen == labels)
+    variance = float(best.var())
+    if usual is not None:
+        temperature = math.exp((count * math.log(temperature) + borrowed * usual[1]) / (count + borrowed))
+        variance = ((count - 1) * variance + borrowed * math.exp(2 * usual[0])) / (count - 1 + borrowed)
+    spread = max(math.sqrt(variance), 1e-6)
+    bound = float(best.mean()) - NormalDist().inv_cdf(accept) * spread * math.sqrt(1 + 1 / count)
+    # A new image falls below the k-th lowest of n with probability k / (n + 1), whatever the distribution.
+    rank = (1 - accept) * (count + 1)
+    if rank >= 1 - 1e-9:
+        counted = float(best.quantile(min(1.0, max(0.0, rank - 1) / (count - 1))))
+        bound += (counted - bound) * rank**2 / (rank**2 + 4)
+    return Fit(temperature, bound, float(best.mean()), spread, count, source, accept)
 
 
-def _left_out(state: State, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores of these classes' samples, and the class of each. One without any lends its stored image."""
-    classifier, memory = state.classifier, state.classifier.memory
-    own, missing = torch.isin(memory.owners, classes), classes[~torch.isin(classes, memory.owners)]
-    scores, statistics = [], memory.statistics()
-    with inference(state.config.runtime.eval_precision, state.device):
-        if own.any():
-            scores.append(classifier.head.left_out(memory.samples[own], memory.owners[own], statistics))
-        for chunk in runtime.chunks(len(missing), chunk_size(state)):
-            summaries = classifier.summarise(as_input(memory.images[missing[chunk]], state.device))
-            scores.append(classifier.head.left_out(summaries, missing[chunk], statistics))
-    return torch.cat(scores), torch.cat([memory.owners[own], missing])
+def _temperature(scores: Tensor, right: Tensor) -> float:
+    """The one at which the mean probability of the best class is the accuracy."""
+    gaps = scores - scores.amax(1, keepdim=True)
+    scale = float(-gaps.mean().clamp(max=-1e-12))
+    # Half a made-up mistake keeps a few right answers from meaning certainty.
+    accuracy, low, high = (float(right.sum()) + 0.5) / (len(right) + 1), math.log(0.3 / scale), math.log(1e3 / scale)
+    for _ in range(16):
+        middle = (low + high) / 2
+        sure = (math.exp(middle) * gaps).exp().sum(1).reciprocal().mean() > accuracy
+        low, high = (low, middle) if sure else (middle, high)
+    return math.exp((low + high) / 2)

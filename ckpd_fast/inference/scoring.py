@@ -1,5 +1,6 @@
 """Predictions and accuracy."""
 
+import difflib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,19 +11,22 @@ import torch
 from torch import Tensor
 
 from ckpd_fast import runtime
+from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.pixels import as_input
-from ckpd_fast.events import Reporter
+from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State
 
 
 class Prediction(NamedTuple):
+    """One class for one image."""
+
     image: str
     """Its path, or `#index` for an image in memory."""
     label: str
     score: float
-    """The head's cosine: higher is closer. It is not a probability."""
+    """Higher is closer. It is a cosine for the default head, and never a probability."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +44,28 @@ class Evaluation:
 
 
 class StageCache:
-    """For chunks of images that are scored again and again: their summaries, and the input of the stage `start`.
+    """For chunks of images that are scored again and again: their features, and the input of the stage `start`.
 
-    Both share one budget of bytes. Tokens get what summaries leave, since those save the whole backbone.
+    Both share one budget of bytes. Tokens get what features leave, since those save the whole backbone.
     """
 
     def __init__(self, budget: int, images: int, start: int) -> None:
         self.start = start
         self._budget, self._images = budget, images
         self.tokens: dict[tuple[int, int], Tensor] = {}
-        self.summaries: dict[tuple[int, int], Tensor] = {}
+        self.features: dict[tuple[int, int], Tensor] = {}
 
     def outdate(self, frozen_stages: int) -> None:
         """The backbone has changed, but for so many leading stages."""
-        self.summaries.clear()
+        self.features.clear()
         if frozen_stages < self.start:
             self.tokens.clear()
 
-    def put(self, key: tuple[int, int], tokens: Tensor, summaries: Tensor) -> None:
+    def put(self, key: tuple[int, int], tokens: Tensor, features: Tensor) -> None:
         """`key` is the chunk's bounds. The first images are the ones kept, since every session scores them."""
-        one = summaries[0].nbytes
+        one = features[0].nbytes
         if key[1] * one <= self._budget:
-            self.summaries[key] = summaries
+            self.features[key] = features
         if self.start > 1 and self._images * one + key[1] * tokens[0].nbytes <= self._budget:
             self.tokens[key] = tokens
 
@@ -77,22 +81,46 @@ def chunk_size(state: State) -> int:
     return state.classifier.backbone.chunk_size(state.config.runtime.micro_batch)
 
 
+def _get_ready(state: State) -> None:
+    guard(state.device)
+    if state.config.runtime.eval_precision == "int8":
+        # A model that was trained without int8 has no scales yet, and takes them from its exemplars.
+        state.classifier.backbone.prepare_int8(state.classifier.memory.images)
+
+
 def score_chunks(
     state: State, pixels: Callable[[slice], Tensor], chunks: Iterable[slice], cache: StageCache | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk with its scores (images, classes). `pixels` gives a chunk's uint8 images."""
-    guard(state.device)
+    _get_ready(state)
     classifier, cache = state.classifier, cache or StageCache(0, 0, 0)
     for chunk in chunks:
         key = chunk.start, chunk.stop
         with inference(state.config.runtime.eval_precision, state.device):
-            if (summaries := cache.summaries.get(key)) is None:
+            if (features := cache.features.get(key)) is None:
                 if (tokens := cache.tokens.get(key)) is None:
                     tokens = classifier.backbone.advance(as_input(pixels(chunk), state.device), 0, cache.start)
-                summaries = classifier.summarise(tokens, cache.start)
-                cache.put(key, tokens, summaries)
-            scores = classifier.head(summaries)
+                features = classifier.summarise(tokens, cache.start)
+                cache.put(key, tokens, features)
+            scores = classifier.head(features)
         yield chunk, scores
+
+
+def features_of(state: State, pixels: Tensor) -> Tensor:
+    """What the head scores, for a chunk of uint8 images."""
+    _get_ready(state)
+    with inference(state.config.runtime.eval_precision, state.device):
+        return state.classifier.summarise(as_input(pixels, state.device))
+
+
+def class_numbers(classes: Sequence[str], samples: Sequence[Sample]) -> Tensor:
+    """Each sample's class. A name that the model does not know is an error."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unknown := sorted({sample.label for sample in samples} - set(numbers)):
+        close = difflib.get_close_matches(unknown[0], classes, 1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise ValueError(f"the model has not learned the class {', '.join(map(repr, unknown))}{hint}")
+    return torch.tensor([numbers[sample.label] for sample in samples])
 
 
 def evaluate(
@@ -102,17 +130,31 @@ def evaluate(
     reporter: Reporter,
     cache: StageCache | None = None,
 ) -> Evaluation:
-    """Accuracy on images of the classes `truth`. Each rank scores a share."""
-    chunks = reporter.track("evaluate", runtime.my_chunks(len(truth), chunk_size(state)))
-    predicted = torch.zeros_like(truth, device=state.device)
+    """Accuracy on images of the classes `truth`."""
+    return tally(state, truth, _best_classes(state, pixels, len(truth), reporter, cache))
+
+
+def classify(state: State, samples: Sequence[Sample], callback: Callback | None = None) -> tuple[Tensor, Tensor]:
+    """The true class of each labelled sample, and the class that the model gives it."""
+    truth, prepare = class_numbers(state.classes, samples), state.classifier.backbone.preprocess
+    reporter = Reporter(callback, len(state.history) - 1, state.device)
+    return truth, _best_classes(state, lambda chunk: prepare.batch(samples[chunk]), len(samples), reporter, None)
+
+
+def _best_classes(
+    state: State, pixels: Callable[[slice], Tensor], count: int, reporter: Reporter, cache: StageCache | None
+) -> Tensor:
+    """Each rank scores a share."""
+    chunks = reporter.track("evaluate", runtime.my_chunks(count, chunk_size(state)))
+    predicted = torch.zeros(count, dtype=torch.int64, device=state.device)
     with runtime.failing_together(runtime.world_size() > 1):
         for chunk, scores in score_chunks(state, pixels, chunks, cache):
             predicted[chunk] = scores.argmax(1)
-    return _tally(truth, runtime.add_up(predicted), state.classes, state.classifier.head.base_classes)
+    return runtime.add_up(predicted).cpu()
 
 
-def _tally(truth: Tensor, predicted: Tensor, classes: Sequence[str], base_classes: int) -> Evaluation:
-    right = predicted.cpu() == truth
+def tally(state: State, truth: Tensor, predicted: Tensor) -> Evaluation:
+    classes, base_classes, right = state.classes, state.classifier.head.base_classes, predicted == truth
 
     def percent(chosen: Tensor) -> float | None:
         return 100 * int(right[chosen].sum()) / int(chosen.sum()) if chosen.any() else None

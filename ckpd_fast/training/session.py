@@ -17,7 +17,7 @@ from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.pixels import Images, decode_all
 from ckpd_fast.data.splits import by_class
 from ckpd_fast.events import Callback, Reporter
-from ckpd_fast.inference import confidence
+from ckpd_fast.inference import review, unseen
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed
 from ckpd_fast.state import State, lineage, suited
@@ -86,7 +86,8 @@ def run_session(
         if state.history:
             outcome = incremental.run(classifier, images, state, reporter, progress, lent)
         else:
-            held_out = images.labels[:0]
+            share, seed = state.config.base.hold_out, state.config.base_seed
+            held_out = unseen.hold_out(images.labels, share, classifier.head.uses_means, seed)
             outcome = base.run(classifier, images, state.config, reporter, progress, held_out)
     settings = state.config.session
     seed = derive_seed(state.config.seed if known else state.config.base_seed, len(state.history))
@@ -97,7 +98,7 @@ def run_session(
     record = {"id": identity, "images": len(images), "digest": images.digest}
     record |= {"new_classes": new, "extended_classes": extended, "confusable": [], "rehearsed": len(rehearse)}
     record["image_size"] = classifier.backbone.image_size
-    record |= _describe(outcome, classifier.backbone.stages) | {"stages": dict(reporter.seconds)}
+    record |= _describe(outcome, classifier.backbone.stages)
     carries = adapt.METHODS.find("adapt.method", state.config.adapt.method).once
     learned = replace(
         state,
@@ -105,13 +106,24 @@ def run_session(
         history=[*state.history, record],
         carried=(outcome.trained or state.carried) if carries else None,
     )
-    if known:
-        record["confusable"] = confidence.confusable(learned, sorted(new + extended), len(known))
-    reporter.emit("session", **copy.deepcopy(record))
+    with reporter.stage("confidence"):
+        learned = review.reviewed(state, learned, _unseen(learned, images, outcome))
+    learned.history[-1]["stages"] = dict(reporter.seconds)
+    reporter.emit("session", **copy.deepcopy(learned.history[-1]))
     return learned
 
 
 learn = run_session
+
+
+def _unseen(learned: State, images: Images, outcome: Outcome) -> unseen.Unseen | None:
+    """The scores that the session's images would get if they were new."""
+    held_out = images.labels[:0] if outcome.held_out is None else outcome.held_out
+    if not (fitted := outcome.fitted):
+        return unseen.scored_whole(learned, images, held_out)
+    before = fitted.before if outcome.frozen_stages < learned.classifier.backbone.stages else None
+    counts = learned.classifier.memory.counts.cpu()
+    return unseen.cross_validated(fitted.images, fitted.features, fitted.labels, fitted.refit, before, held_out, counts)
 
 
 def _identity(state: State, images: Images, lent: Images | None) -> str:

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ckpd_fast import Learner, teach
+from ckpd_fast import Learner
+from ckpd_fast.learner import stored_state
 from tests.tiny import picture, write_classes
 
 ROOT = Path(__file__).parents[2]
@@ -89,6 +90,6 @@ def test_scoring_without_the_library_gives_its_features(recipes, tmp_path, varia
         learner.learn([(picture("a", 0), "a")])
         learner.save(folder := tmp_path / "model")
         x = torch.rand(2, 3, size, size)
-    quick, whole = teach.for_scoring(folder, {}).model.backbone, Learner.load(folder).model.backbone
+    quick, whole = stored_state(folder, {}, scoring_only=True).classifier.backbone, Learner.load(folder).model.backbone
     assert type(quick) is not type(whole)
     torch.testing.assert_close(quick(x), whole(x), rtol=1e-4, atol=1e-4)

@@ -172,8 +172,9 @@ def test_unknown_images_get_no_label(recipes):
 
 def test_a_new_class_that_looks_like_an_old_one_is_reported(recipes):
     twins = [(image, "twin") for image in images(pairs("b", 5, first=50))]
-    first, *others = frozen(recipes, pairs("abcdefgh", 20)).learn(twins + pairs("klmn", 5))["confusable"]
-    assert (first["class"], first["with"]) == ("twin", "b") and first["share"] > 0.3 and len(others) < 4
+    found = frozen(recipes, pairs("abcdefgh", 20)).learn(twins + pairs("klmn", 5))["confusable"]
+    shares = {(pair["class"], pair["with"]): pair["share"] for pair in found}
+    assert shares["twin", "b"] > 0.3 and shares["b", "twin"] > 0.3 and len(set(map(frozenset, shares))) < 5
 
 
 def test_bytes_and_open_files(recipes, tmp_path):

@@ -1,0 +1,105 @@
+"""What a finished session says about the model: its confidence, and the classes that will be confused."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.inference import confidence, rough
+from ckpd_fast.inference.confidence import Fit
+from ckpd_fast.inference.unseen import Unseen
+from ckpd_fast.state import State
+
+# A pair of classes is reported when this share of one's images is expected to go to the other.
+_CONFUSABLE = 0.15
+_CLASSES_AT_ONCE, _ROWS_AT_ONCE = 512, 1024
+# The mean of fewer images is noisier, and scores lower: by about so many deviations for each unit of handicap.
+_LIFT = 4.0
+
+
+def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
+    """`after` with the confidence of every session brought up to date, and `confusable` in its last record."""
+    fits = [*_carried_over(before, after), None]
+    sessions = confidence.sessions_of_classes(after)
+    for session in sessions[unseen.labels].unique().tolist() if unseen else ():
+        assert unseen
+        rows, earlier = unseen.trusted & (sessions[unseen.labels] == session), fits[session]
+        if rows.sum() < 2 or (earlier and earlier.source == confidence.HELD_OUT):
+            continue
+        others = [fit for fit in fits if fit]
+        accept = others[-1].accept if others else confidence.ACCEPT
+        found = confidence.fit_to(unseen.scores[rows], unseen.labels[rows], accept, confidence.TRAINING, others)
+        lift = _LIFT * float(unseen.handicaps[rows].mean()) * found.spread
+        found = replace(found, threshold=found.threshold + lift, typical=found.typical + lift)
+        # Without an earlier fit, a few extended classes cannot speak for their whole session.
+        covered = torch.isin((sessions == session).nonzero(), unseen.labels).float().mean()
+        if earlier or covered > 0.5 or session == len(before.history):
+            fits[session] = _joined(earlier, found) if earlier else found
+    after = confidence.with_fits(after, fits)
+    after.history[-1]["confusable"] = _confusable(after, fits, unseen)
+    return after
+
+
+def _joined(earlier: Fit, later: Fit) -> Fit:
+    images = earlier.images + later.images
+    keys = ("temperature", "threshold", "typical", "spread")
+    mixed: dict[str, Any] = {
+        key: (earlier.images * getattr(earlier, key) + later.images * getattr(later, key)) / images for key in keys
+    }
+    return replace(earlier, images=images, **mixed)
+
+
+def _carried_over(before: State, after: State) -> list[Fit | None]:
+    """The earlier sessions' fits, stretched as the new head stretches the scores of their classes' samples."""
+    fits, sessions = confidence.fits(before), confidence.sessions_of_classes(before)
+    if not (any(fits) and len(before.classifier.memory.owners)):
+        return fits
+    was, now = (_own_scores(state, sessions, len(fits)) for state in (before, after))
+    return [_stretched(fit, ratio) if fit and ratio > 0 else fit for fit, ratio in zip(fits, now / was, strict=True)]
+
+
+@torch.no_grad()
+def _own_scores(state: State, sessions: Tensor, count: int) -> Tensor:
+    """For each of the first `count` sessions, the mean score that its classes' samples have for their own class."""
+    memory, sums = state.classifier.memory, torch.zeros(2, count)
+    rows = (memory.owners < len(sessions)).nonzero()[:, 0]
+    for part in rows.split(_ROWS_AT_ONCE):
+        own = state.classifier.head(memory.samples[part]).gather(1, memory.owners[part, None])[:, 0].cpu()
+        sums.index_add_(1, sessions[memory.owners[part].cpu()], torch.stack([own, torch.ones_like(own)]))
+    return sums[0] / sums[1]
+
+
+def _stretched(fit: Fit, ratio: Tensor) -> Fit:
+    k = float(ratio)
+    return replace(fit, threshold=k * fit.threshold, typical=k * fit.typical, spread=k * fit.spread)
+
+
+def _confusable(state: State, fits: list[Fit | None], unseen: Unseen | None) -> list[dict[str, Any]]:
+    """The pairs with a class of this session, in either direction, likeliest first."""
+    record, classes, sessions = state.history[-1], state.classes, confidence.sessions_of_classes(state)
+    names = {*record["new_classes"], *record["extended_classes"]}
+    taught = torch.tensor([name in names for name in classes])
+    temperatures, pairs = confidence.of(state).temperatures.cpu(), []
+
+    def look(scores: Tensor, labels: Tensor) -> None:
+        present, own, counts = labels.unique(return_inverse=True, return_counts=True)
+        probabilities = (temperatures[labels, None] * scores).softmax(1)
+        shares = scores.new_zeros(len(present), len(classes)).index_add_(0, own, probabilities) / counts[:, None]
+        shares = shares.scatter(1, present[:, None], 0) * (taught[present, None] | taught)
+        for row, rival in (shares >= _CONFUSABLE).nonzero().tolist():
+            pairs.append({"class": classes[present[row]], "with": classes[rival], "share": float(shares[row, rival])})
+
+    rest = torch.arange(len(classes))
+    if unseen:
+        look(unseen.scores, unseen.labels)
+        rest = rest[~torch.isin(rest, unseen.labels)]
+    for part in rest.split(_CLASSES_AT_ONCE) if len(rest) else ():
+        scores, labels = (x.cpu() for x in rough.remembered_scores(state, part.to(state.device)))
+        for session in sessions[labels].unique().tolist():
+            if fit := fits[session]:
+                # Stored samples score their own class too highly, by as much as their best score is above the usual.
+                rows = (sessions[labels] == session).nonzero()[:, 0]
+                scores[rows, labels[rows]] -= (scores[rows].amax(1).mean() - fit.typical).clamp(min=0)
+        look(scores, labels)
+    return sorted(pairs, key=lambda pair: -pair["share"])
