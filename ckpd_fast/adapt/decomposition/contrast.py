@@ -9,7 +9,7 @@ from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
 from ckpd_fast.adapt.decomposition.site import Site
 from ckpd_fast.adapt.decomposition.whitening import Whitening, whitening
 from ckpd_fast.ops.gemm import linear
-from ckpd_fast.ops.svd import leading_eigenpairs
+from ckpd_fast.ops.svd import leading_eigenpairs, times_thin
 from ckpd_fast.runtime import upload
 
 # An Adam step of 1 / GAIN on one entry of B moves its output by the layer's usual size. That puts B's learning rate
@@ -39,8 +39,8 @@ def contrast(site: Site, rank: int) -> tuple[Tensor, Tensor]:
 
 def _whitened_product(whiten: Whitening, new: Tensor, x: Tensor) -> Tensor:
     """Sᵀ C_new S x."""
-    product = new @ whiten.times(x)
-    return whiten.transposed_times(new.T @ product if is_rows(new) else product)
+    product = times_thin(new, whiten.times(x))
+    return whiten.transposed_times(times_thin(new.T, product) if is_rows(new) else product)
 
 
 def _dense_eigenpairs(whiten: Whitening, new: Tensor, rank: int) -> tuple[Tensor, Tensor]:

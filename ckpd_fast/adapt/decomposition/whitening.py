@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from ckpd_fast.adapt.decomposition.site import Site, product_dtype, rows_and_ridge
+from ckpd_fast.ops.svd import times_thin
 
 _LEAST_FLOAT32_DAMPING = 5e-3
 
@@ -42,8 +43,8 @@ class ByRows:
         return self._apply(x, self.lower, self.raised)
 
     def _apply(self, x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        inner = solve_triangular(second.T, solve_triangular(first, self.rows @ x, upper=False), upper=True)
-        return (x - self.rows.T @ inner) / self.root
+        inner = solve_triangular(second.T, solve_triangular(first, times_thin(self.rows, x), upper=False), upper=True)
+        return (x - times_thin(self.rows.T, inner)) / self.root
 
 
 Whitening = ByCholesky | ByRows

@@ -3,5 +3,6 @@
 from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
 from ckpd_fast.ops.svd.leading import leading_eigenpairs
 from ckpd_fast.ops.svd.op import SVD, batched_svd
+from ckpd_fast.ops.svd.squaring import times_thin
 
-__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "leading_eigenpairs", "map_batches"]
+__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "leading_eigenpairs", "map_batches", "times_thin"]

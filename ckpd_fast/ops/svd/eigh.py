@@ -14,6 +14,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.svd import native
+
+_NATIVE_SIDE = 1536
+
 # From cuSOLVER's headers. It reads by columns, so its upper triangle is our lower one.
 _FLOAT64, _UPPER = 1, 1
 
@@ -81,6 +86,12 @@ def needs_solver() -> bool:
     return bool(torch.version.cuda) and torch.__version__ < "2.12"
 
 
+def _native_is_faster(lower: Tensor) -> bool:
+    """It has one thread, and rewrites the matrix in each pass. LAPACK catches up once that outgrows the cache."""
+    small = lower.is_cpu and lower.shape[1] <= _NATIVE_SIDE and torch.get_num_threads() <= 2
+    return small and not libraries.refusal(lower.new_empty(0, dtype=torch.float32))
+
+
 def eigh(lower: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
     """Ascending eigenvalues of (batch, n, n) lower triangles, and eigenvectors in columns if they are asked for."""
     if lower.is_cuda and len(lower) > 1 and lower.numel() < 2**31 and needs_solver():
@@ -90,5 +101,7 @@ def eigh(lower: Tensor, vectors: bool) -> tuple[Tensor, Tensor]:
                     return solver(lower, vectors, torch.cuda.current_stream().cuda_stream)
             except SolverError as error:
                 warnings.warn(f"{error}; PyTorch takes the matrices one at a time", SolverWarning, stacklevel=1)
+    if not vectors and _native_is_faster(lower):
+        return native.eigenvalues(lower), lower
     # Transposed, it is already in LAPACK's order.
     return torch.linalg.eigh(lower.mT, "U") if vectors else (torch.linalg.eigvalsh(lower.mT, "U"), lower)

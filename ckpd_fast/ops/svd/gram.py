@@ -12,7 +12,7 @@ from torch import Tensor
 from ckpd_fast.ops.svd.eigh import eigh
 from ckpd_fast.ops.svd.reference import Left, Triplet, direct_triplet
 from ckpd_fast.ops.svd.refining import RESOLVED, resolve
-from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams
+from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams, times_thin
 from ckpd_fast.runtime import download, upload
 
 Batch = Tensor | Sequence[Tensor]
@@ -56,7 +56,7 @@ def _left(
         if _survives_squaring(on_host[i], rank, largest):
             part = slice(-rank, None) if largest else slice(rank)
             short, s = vectors[i, :, part].flip(1), values[i, part].flip(0).sqrt()
-            found[i] = matrix.double() @ (short / s) if is_tall(matrix) else short, s
+            found[i] = times_thin(matrix, short / s) if is_tall(matrix) else short, s
         else:
             doubtful.append(i)
     if doubtful:
@@ -98,7 +98,7 @@ def _smallest(matrices: Sequence[Tensor], ranks: Sequence[int], values: Batch, v
 
 def _within(matrix: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """The matrix within a subspace of its short side, as Q R. That gives the long side, and values never squared."""
-    return torch.linalg.qr(as_wide(matrix).double().T @ basis)
+    return torch.linalg.qr(times_thin(as_wide(matrix).T, basis))
 
 
 def _leak(matrix: Tensor, basis: Tensor, long: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _leak(matrix: Tensor, basis: Tensor, long: Tensor, values: Tensor, vectors: 
     rank = long.shape[1]
     if rank == len(values):
         return values.new_zeros(())
-    back = as_wide(matrix).double() @ long
+    back = times_thin(as_wide(matrix), long)
     parts = vectors[:, rank:].T @ (back - basis @ (basis.T @ back)) / values[rank:, None].sqrt()
     return torch.where(values[rank] > RESOLVED * values[-1], parts.norm(dim=0).max(), torch.inf)
 
@@ -114,7 +114,7 @@ def _leak(matrix: Tensor, basis: Tensor, long: Tensor, values: Tensor, vectors: 
 def _polished(matrix: Tensor, rank: int, values: Tensor, vectors: Tensor) -> Tensor:
     """The first `rank` eigenvectors, corrected to first order by a residual that was never rounded as a Gram matrix."""
     wide, basis, others = as_wide(matrix).double(), vectors[:, :rank], vectors[:, rank:]
-    coupling, gaps = others.T @ (wide @ (wide.T @ basis)), values[rank:, None] - values[:rank]
+    coupling, gaps = others.T @ times_thin(wide, times_thin(wide.T, basis)), values[rank:, None] - values[:rank]
     return torch.linalg.qr(basis - others @ torch.where(coupling.abs() < gaps / 4, coupling / gaps, 0)).Q
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops.svd.squaring import times_thin
 from ckpd_fast.runtime import upload
 
 # An eigenpair is done once |A v − λ v| is this share of λ. The error of λ is about the square of it.
@@ -33,14 +34,14 @@ def leading_eigenpairs(multiply: Callable[[Tensor], Tensor], like: Tensor, count
         basis[last] = fresh.T
         product = multiply(fresh)
         projected[:size, last] = known @ product
-        outside = product - known.T @ projected[:size, last]
+        outside = product - times_thin(known.T, projected[:size, last])
         values, vectors = torch.linalg.eigh(projected[:size, :size], "U")
         values, vectors = values[-count:], vectors[:, -count:]
         if ((outside @ vectors[last]).norm(dim=0) <= _RESIDUAL * values + rounding * values[-1]).all():
-            vectors = known.T @ vectors
+            vectors = times_thin(known.T, vectors)
             skew = vectors.T @ vectors - torch.eye(count, dtype=like.dtype, device=like.device)
             return (values, vectors) if skew.abs().max() < _RESIDUAL else None
         # Where A has few directions left, what remains is rounding, which leans on the basis until cleared again.
         fresh = torch.linalg.qr(outside).Q
-        fresh = torch.linalg.qr(fresh - known.T @ (known @ fresh)).Q
+        fresh = torch.linalg.qr(fresh - times_thin(known.T, known @ fresh)).Q
     return None

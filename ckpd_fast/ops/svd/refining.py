@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ckpd_fast.ops.svd.squaring import as_wide
+from ckpd_fast.ops.svd.squaring import as_wide, times_thin
 from ckpd_fast.runtime import download, upload
 
 # A Gram eigenvalue has an absolute error near 1e-16 λ_max. Below this share of λ_max, under four digits are left.
@@ -63,7 +63,8 @@ def _smallest(matrices: Sequence[Tensor], shifted: Tensor, block: int, steps: in
     skew = torch.linalg.matrix_norm(basis.mT @ basis - torch.eye(block, dtype=basis.dtype, device=basis.device))
     failed = (failed != 0) | ~(skew < _SKEW)
     basis = basis.nan_to_num(0, 0, 0)
-    within = [torch.linalg.qr(as_wide(m).double().T @ part, "r").R for m, part in zip(matrices, basis, strict=True)]
+    longs = (times_thin(as_wide(matrix).T, part) for matrix, part in zip(matrices, basis, strict=True))
+    within = [torch.linalg.qr(long, "r").R for long in longs]
     *within, failed = download([*within, failed])
     return [None if bad else torch.linalg.svdvals(r).flip(0) for r, bad in zip(within, failed, strict=True)]
 

@@ -18,8 +18,13 @@ def as_wide(matrix: Tensor) -> Tensor:
     return matrix.T if is_tall(matrix) else matrix
 
 
+def times_thin(matrix: Tensor, thin: Tensor) -> Tensor:
+    """matrix @ thin, in the dtype of `thin`. Written that way, MKL takes up to ten times as long for some layouts."""
+    return (thin.T @ matrix.to(thin.dtype).T).T
+
+
 def lower_grams(matrices: Sequence[Tensor]) -> Tensor:
-    """M Mᵀ of each matrix made wide, as (batch, n, n) float64. Only the lower triangles are meaningful.
+    """M Mᵀ of each matrix made wide, as (batch, n, n) float64. On a CPU only the lower triangles are meaningful.
 
     Squaring doubles the exponent of the condition number, which float32 cannot hold.
     """
