@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckpd_fast.config.schema import DataSettings
+from ckpd_fast.data import bundled
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import class_folders, entries
 from ckpd_fast.data.layouts import read_parts
@@ -22,7 +23,8 @@ def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
     """`seed` draws the novel shots when there are no lists. The base session and the scoring images never use it."""
     s = settings
     root, splits = (Path(name).expanduser() if name else None for name in (s.root, s.splits))
-    parts = read_parts(s.name, root, s.eval, splits)
+    built_in = s.name == bundled.NAME and not root
+    parts = bundled.photos_then_digits(s.eval) if built_in else read_parts(s.name, root, s.eval, splits)
     listed = listed_sessions(parts.train, splits) if splits else None
     train, held_out = parts.train, parts.held_out
     if held_out is None:
