@@ -18,7 +18,7 @@ from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.state import State
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import loop, memory
+from ckpd_fast.training import intake, loop, memory
 from ckpd_fast.training.adaptation import Outcome, first_stage, open_backbone
 from ckpd_fast.training.batches import Batches, Rehearsal, StoredMeans
 from ckpd_fast.training.objective import Anchors, Objective
@@ -51,7 +51,7 @@ def run(
     seed = derive_seed(config.seed, len(before.history))
     views = Views(classifier, images, exemplars, schedule.augment, config.runtime, seed, reporter)
     views.freeze(first_stage(backbone, config.adapt))
-    lesson, sample = memory.Lesson(classifier, views, schedule.whiten), memory.sample(views, views.new)
+    lesson, sample = memory.Lesson(classifier, views, schedule.whiten), memory.sample(views, intake.distinct(images))
     with seeded(seed, "head", device=backbone.device):
         classifier.grow(int((images.labels.unique() >= old).sum()))
 

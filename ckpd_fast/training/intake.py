@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ckpd_fast import runtime
 from ckpd_fast.data.decoding import Sample, fit_levels
 from ckpd_fast.data.pixels import Images, fingerprints
 from ckpd_fast.models.classifier import Memory
 from ckpd_fast.state import State
+
+# Two images show one picture if their thumbnails differ by less than this share of their contrast.
+_THUMBNAIL, _SAME = 16, 0.05
+_COMPARED = 128
 
 
 def with_levels(state: State, samples: Sequence[Sample]) -> State:
@@ -54,6 +60,20 @@ def without_repeats(state: State, images: Images, samples: Sequence[Sample]) -> 
             stacklevel=1,
         )
     return images.only(fresh)
+
+
+def distinct(images: Images) -> Tensor:
+    """The numbers of each class's first images, less each that shows the picture of an earlier one.
+
+    A copy that was resized or saved again counts as the same. Copies would make a class look tighter than it is.
+    """
+    kept = []
+    for label in images.labels.unique():
+        numbers = (images.labels == label).nonzero()[:_COMPARED, 0]
+        thumbnails = F.adaptive_avg_pool2d(images.pixels[numbers].float(), _THUMBNAIL).flatten(1).double()
+        contrast = (thumbnails - thumbnails.mean(1, keepdim=True)).norm(dim=1, keepdim=True).clamp(min=1)
+        kept.append(numbers[~(torch.cdist(thumbnails, thumbnails) < _SAME * contrast).tril(-1).any(1)])
+    return torch.cat(kept)
 
 
 def keep_fingerprints(memory: Memory, images: Images) -> None:

@@ -113,9 +113,6 @@ def run_session(
     return learned
 
 
-learn = run_session
-
-
 def _unseen(learned: State, images: Images, outcome: Outcome) -> unseen.Unseen | None:
     """The scores that the session's images would get if they were new."""
     held_out = images.labels[:0] if outcome.held_out is None else outcome.held_out

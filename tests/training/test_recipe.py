@@ -86,6 +86,15 @@ def test_separated_classes_get_no_training_and_alike_ones_do(base):
     assert learner.learn(twins)["steps"] == 10
 
 
+def test_copies_of_an_image_do_not_raise_the_margin(base):
+    def margin(data):
+        return ckpd.Learner.load(base, RECIPE | {"session.margin": -1}).learn(data)["margin"]
+
+    twins = [(picture("g", index), "gh"[index % 2]) for index in range(8)]
+    copies = [(image.point(lambda value: min(value + 1, 255)), label) for image, label in twins]
+    assert margin(twins + twins + copies) == pytest.approx(margin(twins), abs=1e-5)
+
+
 def test_blended_whitening_is_that_of_the_blended_covariances():
     head, means = PrototypeHead(PrototypeSettings(shrinkage=0.5), 3), torch.randn(5, 6)
     first, second = (covariance(torch.randn(40, 6) * torch.rand(6), 40) for _ in range(2))
