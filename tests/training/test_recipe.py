@@ -162,7 +162,7 @@ def test_a_changed_backbone_outdates_what_scoring_kept():
     cache = StageCache(1 << 20, 2, 3)
     cache.put((0, 2), torch.ones(2, 5, 4), torch.ones(2, 8))
     cache.outdate(3)
-    assert cache.tokens and not cache.summaries
+    assert cache.tokens and not cache.features
     cache.outdate(2)
     assert not cache.tokens
 
