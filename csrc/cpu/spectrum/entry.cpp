@@ -1,6 +1,9 @@
-// The entry points for eigenvalues: pack the matrix, reduce it, and iterate on the tridiagonal.
+// The entry points for eigenproblems: pack the matrix, reduce it, and iterate on the tridiagonal.
 #include <math.h>
 
+#include <algorithm>
+
+#include "../parallel.h"
 #include "spectrum.h"
 
 namespace {
@@ -64,22 +67,23 @@ bool diagonalise(double* diagonal, double* squares, int64_t side) {
 }  // namespace
 
 const char* ckpd_spectrum_plan(ckpd_spectrum* spectrum) {
-    const int64_t size = padded(spectrum->side);
-    spectrum->workspace_doubles = kVectors * size + row_start(size);
+    spectrum->stride = padded(spectrum->side);
+    spectrum->workspace_doubles = Reduction::kVectors * spectrum->stride + row_start(spectrum->stride);
     return nullptr;
 }
 
 const char* ckpd_spectrum_run(const ckpd_spectrum* spectrum) {
     const ckpd_spectrum& s = *spectrum;
-    const int64_t size = padded(s.side);
-    double *squares = s.workspace, *work = squares + size, *packed = s.workspace + kVectors * size;
-    const double largest = pack(s.matrix, s.side, packed);
-    auto reduce = portable::tridiagonalise;
-#ifdef CKPD_X86
-    if (s.isa != CKPD_PORTABLE) reduce = s.isa == CKPD_AVX512 ? avx512::tridiagonalise : avx2::tridiagonalise;
-#endif
-    reduce(packed, s.side, s.values, squares, work);
-    if (!diagonalise(s.values, squares, s.side)) return "the eigenvalues did not converge";
-    for (int64_t i = 0; i < s.side; ++i) s.values[i] *= largest;
+    const Reduction r(s);
+    const double largest = pack(s.matrix, s.side, r.packed);
+    CKPD_KERNEL(s.isa, tridiagonalise)(s);
+    for (int64_t i = 0; i < s.side; ++i) r.values[i] = r.diagonal[i], r.work[i] = r.beside[i] * r.beside[i];
+    if (!diagonalise(r.values, r.work, s.side)) return "the eigenvalues did not converge";
+    std::sort(r.values, r.values + s.side);
+    for (int64_t i = 0; i < s.side; ++i) s.values[i] = r.values[i] * largest;
     return nullptr;
+}
+
+const char* ckpd_spectrum_vectors(const ckpd_spectrum* spectrum) {
+    return CKPD_KERNEL(spectrum->isa, eigenvectors)(*spectrum) ? nullptr : "an eigenvector did not converge";
 }

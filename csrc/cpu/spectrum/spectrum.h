@@ -1,4 +1,5 @@
-// The eigenvalues of a symmetric float64 matrix, on one thread. ckpd_fast/ops/svd/native.py mirrors the struct.
+// The eigenvalues of a symmetric float64 matrix, and some of its eigenvectors, on one thread.
+// ckpd_fast/ops/svd/native.py mirrors the struct.
 #pragma once
 
 #include "../../common.h"
@@ -7,21 +8,25 @@ struct ckpd_spectrum {
     int64_t isa, side;
     int64_t workspace_doubles;  // filled in by ckpd_spectrum_plan
     const double* matrix;       // (side, side), dense. Only its lower triangle is read
-    double* values;             // (side), in no order
+    double* values;             // (side), ascending
     double* workspace;          // zero at the start, and aligned to 64 bytes
+
+    int64_t first, count;  // the places in `values` whose eigenvectors are wanted
+    int64_t stride;        // filled in by ckpd_spectrum_plan
+    double* vectors;       // (count, stride), zero at the start, and aligned to 64 bytes
 };
 
 extern "C" {
 CKPD_API const char* ckpd_spectrum_plan(ckpd_spectrum* spectrum);
 CKPD_API const char* ckpd_spectrum_run(const ckpd_spectrum* spectrum);
+// Takes the workspace as ckpd_spectrum_run left it.
+CKPD_API const char* ckpd_spectrum_vectors(const ckpd_spectrum* spectrum);
 }
 
 namespace {
 
 // The triangle is packed by rows. Each goes on to the end of the square of this side that holds its diagonal entry.
 constexpr int64_t kBlock = 8;
-// The workspace starts with this many vectors: the squares beside the diagonal, and four for the reduction.
-constexpr int64_t kVectors = 5;
 
 constexpr int64_t padded(int64_t count) { return (count + kBlock - 1) / kBlock * kBlock; }
 
@@ -30,14 +35,27 @@ constexpr int64_t row_start(int64_t row) {
     return (blocks + 1) * kBlock * (blocks * kBlock / 2 + row % kBlock);
 }
 
+// The workspace. Everything in it is of the matrix scaled to a largest entry of 1.
+struct Reduction {
+    static constexpr int64_t kVectors = 8;
+    const int64_t side, size;
+    double *const diagonal, *const beside;  // the tridiagonal; beside[i] is its entry (i, i − 1)
+    double *const values, *const work;      // `work` has five vectors
+    double* const packed;                   // the matrix, and then in row k the reflection that cleared that row
+
+    explicit Reduction(const ckpd_spectrum& s)
+        : side(s.side), size(padded(side)), diagonal(s.workspace), beside(diagonal + size), values(beside + size),
+          work(values + size), packed(s.workspace + kVectors * size) {}
+};
+
 }  // namespace
 
-// Reflects the packed triangle to a tridiagonal matrix: its diagonal, and in squares[i] the square of entry (i, i − 1).
-#define CKPD_DECLARE_REDUCTION(isa)                                                                     \
-    namespace isa {                                                                                     \
-    void tridiagonalise(double* packed, int64_t side, double* diagonal, double* squares, double* work); \
+#define CKPD_DECLARE_SPECTRUM(isa)                      \
+    namespace isa {                                     \
+    void tridiagonalise(const ckpd_spectrum& spectrum); \
+    bool eigenvectors(const ckpd_spectrum& spectrum);   \
     }
 
-CKPD_DECLARE_REDUCTION(portable)
-CKPD_DECLARE_REDUCTION(avx2)
-CKPD_DECLARE_REDUCTION(avx512)
+CKPD_DECLARE_SPECTRUM(portable)
+CKPD_DECLARE_SPECTRUM(avx2)
+CKPD_DECLARE_SPECTRUM(avx512)
