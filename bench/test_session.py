@@ -69,7 +69,7 @@ def peer_scan_2d(u, delta, A, B, C, D, bias):
 
 @contextmanager
 def stock_pytorch():
-    def three_matmuls(self, x, bias):
+    def three_matmuls(self, x, bias, int8=None):
         return reference.forward(x, self.frozen, self.b, self.a, bias)
 
     with patch.object(ops, "selective_scan_2d", peer_scan_2d), patch.object(Adapter, "forward", three_matmuls):
