@@ -8,8 +8,6 @@ from torch import Tensor
 
 _PEAK, _SMALLEST_PEAK = 127, 1e-30
 INPUT_NORM, WEIGHT_NORM = 238, 134
-# A channel that was quiet during calibration may be used later, so it is not amplified without limit.
-_FLOOR = 0.01
 
 
 def centre_and_gain(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -17,17 +15,21 @@ def centre_and_gain(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> 
 
     The gain is √(norm of the column / spread of the channel), which shares a large channel's range between the two.
     """
-
-    def relative(sizes: Tensor) -> Tensor:
-        squares = sizes.double().square()
-        typical = squares.mean()
-        return torch.where(typical == 0, 1.0, squares / typical + _FLOOR)
-
-    ratio = relative(weight.square().sum(0).clamp(max=torch.finfo(weight.dtype).max).sqrt())
-    gain = (ratio if std is None else ratio / relative(std)) ** 0.25
+    ratio = _floored(weight.square().sum(0).clamp(max=torch.finfo(weight.dtype).max).double(), 0.25)
+    if std is not None:
+        # A channel that was quiet during calibration may be used later, so it is hardly amplified.
+        ratio = ratio / _floored(std.double().square(), 1.0)
+    gain = ratio**0.25
     centre = torch.zeros_like(gain) if mean is None else mean
     # Any gain is valid. A coarse one stays the same when another machine sums the columns in another order.
     return centre.to(weight.dtype).contiguous(), (gain / gain.max()).bfloat16().to(weight.dtype)
+
+
+def _floored(squares: Tensor, share: float) -> Tensor:
+    """Relative to a typical one, plus `share`. That is the median, which outliers do not move, unless it is zero."""
+    median, mean = squares.median(), squares.mean()
+    typical = torch.where(median > 1e-12 * mean, median, mean)
+    return torch.where(typical == 0, 1.0, squares / typical + share)
 
 
 def round_rows(rows: Tensor, norm: int) -> tuple[Tensor, Tensor]:
