@@ -104,7 +104,10 @@ def test_boundary(compare, device, quick, shape, tokens):
     if x.is_cuda:
         from ckpd_fast.kernels import adapter
 
-        fuses, routes = adapter.fuses(tokens, d_out * d_in, rank, x.dtype), (adapter.merged, adapter.fused)
+        def merging(x, frozen, b, a, bias):
+            return nn.functional.linear(x, adapter.merge(frozen, b, a, x.dtype), bias)
+
+        fuses, routes = adapter.fuses(tokens, d_out * d_in, rank, x.dtype), (merging, adapter.fused)
     else:
         fuses, routes = not merged.many_tokens(tokens, d_out, d_in), (merged.at_once, merged.through_rank)
     names = "merged", "fused" if x.is_cuda else "through the rank"

@@ -27,13 +27,13 @@ def launches():
         yield f"XᵀX, {name}", covariance.accumulate, (square, None, x, x, None)
         yield f"YᵀX, {name}", covariance.accumulate, (cross, sumsq, x, wide, None)
         yield f"W' + BA, {name}", adapter.merge, (*layer[:3], dtype)
-        yield f"few tokens, {name}", adapter.linear, (x[:16], *layer)
+        yield f"few tokens, {name}", adapter.fused, (x[:16], *layer)
     narrow = layer[0], torch.zeros(3072, 64), torch.zeros(64, 768), layer[3]
-    yield "more tokens, rank 64", adapter.linear, (x[:512], *narrow)
+    yield "more tokens, rank 64", adapter.fused, (x[:512], *narrow)
     yield "XᵀX, scaled bfloat16", covariance.accumulate, (square, None, x, x, torch.ones(60))
     yield (
         "few tokens, rank 256",
-        adapter.linear,
+        adapter.fused,
         (x[:16], layer[0], torch.zeros(3072, 256), torch.zeros(256, 768), None),
     )
 
@@ -57,6 +57,10 @@ def compile_for(architecture):
     return records
 
 
+def _count(instruction, body):
+    return sum(instruction in line for line in body)
+
+
 def describe(kernel):
     multiplying = [body for body in loops(kernel.asm["cubin"]).values() if re.search(r"\bHG?MMA\.", "\n".join(body))]
     products = re.findall(r"\b(wgmma\.mma_async|mma\.sync)", kernel.asm["ptx"])
@@ -65,7 +69,9 @@ def describe(kernel):
         **resources(kernel.asm["cubin"]),
         "shared_bytes": kernel.metadata.shared,
         "tensor_cores": f"{len(products)} {products[0].partition('.')[0]}" if products else "",
-        "async_copies": sum("LDGSTS" in line for body in multiplying for line in body),
+        # ptxas waits after every product if it cannot let them overlap, and warns with C7515.
+        "serialised": any(_count("HGMMA", body) <= _count("WARPGROUP.DEPBAR", body) > 0 for body in multiplying),
+        "async_copies": sum(_count("LDGSTS", body) for body in multiplying),
     }
 
 

@@ -6,7 +6,6 @@ All operands are strided, so the backward pass runs the same kernels on the tran
 from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from ckpd_fast.kernels.tiles import Launch, dot, load, span, strides
@@ -53,7 +52,8 @@ def fused_kernel(
     # Tiles are numbered along the grid's first axis, since the others end at 65,535.
     across = tl.cdiv(d_out, OUTS)
     outs, tokens = span(tl.program_id(0) % across, OUTS), span(tl.program_id(0) // across, TOKENS)
-    ranks, dtype = span(0, RANKS), y.dtype.element_ty
+    ranks = span(0, RANKS)
+    dtype = y.dtype.element_ty
     total = tl.zeros((TOKENS, OUTS), tl.float32)
     low = tl.zeros((TOKENS, RANKS), tl.float32)
     for step in range((D_IN + STEP - 1) // STEP):
@@ -67,11 +67,6 @@ def fused_kernel(
         total += tl.load(bias + outs, outs < d_out, other=0.0).to(tl.float32)[None, :]
     inside = (tokens[:, None] < n_tokens) & (outs[None, :] < d_out)
     tl.store(y + tokens[:, None] * d_out + outs[None, :], total.to(dtype), inside)
-
-
-def linear(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
-    """x (W' + BA)ᵀ + bias for x (tokens, d_in), in the dtype of x."""
-    return (fused if fuses(len(x), frozen.numel(), len(a), x.dtype) else merged)(x, frozen, b, a, bias)
 
 
 def fuses(tokens: int, entries: int, rank: int, dtype: torch.dtype) -> bool:
@@ -88,11 +83,6 @@ def fuses(tokens: int, entries: int, rank: int, dtype: torch.dtype) -> bool:
 def _has_wide_tiles(rank: int, dtype: torch.dtype) -> bool:
     """Others would not fit the registers."""
     return rank <= _WIDE_RANK and dtype != torch.float32
-
-
-def merged(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
-    """What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU."""
-    return F.linear(x, merge(frozen, b, a, x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def merge(frozen: Tensor, b: Tensor, a: Tensor, dtype: torch.dtype) -> Tensor:
@@ -114,6 +104,7 @@ def _merge_launch(device: torch.device, shape: torch.Size, rank: int, *of_each: 
 
 
 def fused(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+    """x (W' + BA)ᵀ + bias for x (tokens, d_in), in the dtype of x."""
     y, size = x.new_empty(x.shape[0], b.shape[0]), max(x.itemsize, a.itemsize, frozen.itemsize)
     launch = _fused_launch(
         x.device, x.dtype, size, x.shape, b.shape, x.stride(), frozen.stride(), b.stride(), a.stride()

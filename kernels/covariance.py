@@ -18,12 +18,12 @@ from torch import Tensor
 from triton.language import tensor
 
 _TILE = 128
-_MIN_ROWS_PER_SPLIT = 256
-TUNE = {
-    1: dict(ROWS=64, FLUSH=8, MODE=0, num_warps=8, num_stages=3),
-    3: dict(ROWS=32, FLUSH=1, MODE=2, num_warps=8, num_stages=3),
-}
-_REDUCE = 16
+_REDUCED_BLOCK = 32
+# Writing a partial tile and reading it back takes about as long as this many rows.
+_ROWS_PER_PARTIAL = 256
+_ROWS_PER_STEP = 64
+# A tensor core's accumulator rounds toward zero, so a long sum in it comes out low. It is emptied this often.
+_ROWS_PER_FLUSH = 512
 
 
 @triton.jit
@@ -80,63 +80,16 @@ def _add(
         tl.store(there, tl.load(there, inside) + values, inside)
 
 
-@triton.jit
-def _step(
-    y,
-    x,
-    row,
-    n_rows,
-    outs,
-    ins,
-    i,
-    j,
-    d_out,
-    d_in,
-    sy0,
-    sy1,
-    sx0,
-    sx1,
-    run,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TMA: tl.constexpr,
-):
-    if TMA:
-        y0, x0 = y.load([row, i * 128]).T, x.load([row, j * 128])
-        if PARTS == 3:
-            y1, x1 = y.load([row, d_out + i * 128]).T, x.load([row, d_in + j * 128])
-            y2, x2 = y.load([row, 2 * d_out + i * 128]).T, x.load([row, 2 * d_in + j * 128])
-    else:
-        rows = row + tl.arange(0, ROWS).to(tl.int64)
-        y0, x0 = load(y, sy1, sy0, outs, rows, d_out, n_rows), load(x, sx0, sx1, rows, ins, n_rows, d_in)
-        if PARTS == 3:
-            y1, x1 = (
-                load(y + d_out, sy1, sy0, outs, rows, d_out, n_rows),
-                load(x + d_in, sx0, sx1, rows, ins, n_rows, d_in),
-            )
-            y2, x2 = (
-                load(y + 2 * d_out, sy1, sy0, outs, rows, d_out, n_rows),
-                load(x + 2 * d_in, sx0, sx1, rows, ins, n_rows, d_in),
-            )
-    if PARTS == 3:
-        run = tl.dot(y0, x2, run)
-        run = tl.dot(y2, x0, run)
-        run = tl.dot(y1, x1, run)
-        run = tl.dot(y0, x1, run)
-        run = tl.dot(y1, x0, run)
-    return tl.dot(y0, x0, run)
-
-
-@triton.jit(do_not_specialize=["n_rows", "whole_tiles", "split_tiles", "rows_per_split"])
+@triton.jit(do_not_specialize=["n_rows", "whole_tiles", "split_tiles", "rows_per_split", "steps"])
 def product_kernel(
     out: tensor, partial: tensor, y: tensor, x: tensor,
-    n_rows: tensor, whole_tiles: tensor, split_tiles: tensor, rows_per_split: tensor, d_out: tensor, d_in: tensor,
+    n_rows: tensor, whole_tiles: tensor, split_tiles: tensor, rows_per_split: tensor, steps: tensor,
+    d_out: tensor, d_in: tensor,
     stride_out_row: tensor, stride_out_column: tensor, stride_y_row: tensor, stride_y_column: tensor,
     stride_x_row: tensor, stride_x_column: tensor,
-    SYMMETRIC: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, FLUSH: tl.constexpr,
-    MODE: tl.constexpr, TMA: tl.constexpr,
+    SYMMETRIC: tl.constexpr, PRODUCTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of yᵀx, over all rows or over one split of them."""
+    """One tile of yᵀx, over all rows or over one split of them, with a flush after every `steps` steps."""
     tile, begin, end = tl.program_id(0), 0, n_rows
     piece = tile - whole_tiles
     if piece >= 0:
@@ -145,103 +98,21 @@ def product_kernel(
     i, j = _position(tile, d_in, SYMMETRIC, TILE)
     outs, ins = span(i, TILE), span(j, TILE)
     total = tl.zeros((TILE, TILE), tl.float32)
-    if MODE == 0:
-        for first in range(begin, end, FLUSH * ROWS):
-            run = tl.zeros((TILE, TILE), tl.float32)
-            for row in range(first, tl.minimum(first + FLUSH * ROWS, end), ROWS):
-                run = _step(
-                    y,
-                    x,
-                    row,
-                    n_rows,
-                    outs,
-                    ins,
-                    i,
-                    j,
-                    d_out,
-                    d_in,
-                    stride_y_row,
-                    stride_y_column,
-                    stride_x_row,
-                    stride_x_column,
-                    run,
-                    PARTS,
-                    ROWS,
-                    TMA,
-                )
-            total += run
-    elif MODE == 1:
-        for first in tl.range(begin, end, FLUSH * ROWS, flatten=True):
-            run = tl.zeros((TILE, TILE), tl.float32)
-            for step in range(FLUSH):
-                run = _step(
-                    y,
-                    x,
-                    first + step * ROWS,
-                    end,
-                    outs,
-                    ins,
-                    i,
-                    j,
-                    d_out,
-                    d_in,
-                    stride_y_row,
-                    stride_y_column,
-                    stride_x_row,
-                    stride_x_column,
-                    run,
-                    PARTS,
-                    ROWS,
-                    TMA,
-                )
-            total += run
-    elif MODE == 2:
-        for first in range(begin, end, FLUSH * ROWS):
-            run = tl.zeros((TILE, TILE), tl.float32)
-            for step in tl.static_range(FLUSH):
-                run = _step(
-                    y,
-                    x,
-                    first + step * ROWS,
-                    end,
-                    outs,
-                    ins,
-                    i,
-                    j,
-                    d_out,
-                    d_in,
-                    stride_y_row,
-                    stride_y_column,
-                    stride_x_row,
-                    stride_x_column,
-                    run,
-                    PARTS,
-                    ROWS,
-                    TMA,
-                )
-            total = tl.fma(run, 1.0, total)
-    else:
-        for row in range(begin, end, ROWS):
-            total = _step(
-                y,
-                x,
-                row,
-                n_rows,
-                outs,
-                ins,
-                i,
-                j,
-                d_out,
-                d_in,
-                stride_y_row,
-                stride_y_column,
-                stride_x_row,
-                stride_x_column,
-                total,
-                PARTS,
-                ROWS,
-                TMA,
-            )
+    # Two loops, since a reset inside one makes ptxas serialise the products. Flattened, they share one pipeline.
+    tl.assume(steps > 0)
+    for first in tl.range(begin, end, steps * ROWS, flatten=True):
+        run = tl.zeros((TILE, TILE), tl.float32)
+        for step in range(PRODUCTS * steps):
+            y_part, x_part = y, x
+            if PRODUCTS > 1:
+                # The digits list the parts, from the right. The largest product comes last, and is rounded least often.
+                digit = 4 * (step // steps)
+                y_part, x_part = y + (0x010120 >> digit & 3) * d_out, x + (0x001102 >> digit & 3) * d_in
+            rows = first + step % steps * ROWS + tl.arange(0, ROWS).to(tl.int64)
+            # Loaded already transposed: `tl.trans` would keep the loop from using asynchronous copies.
+            left = load(y_part, stride_y_column, stride_y_row, outs, rows, d_out, end)
+            run = tl.dot(left, load(x_part, stride_x_row, stride_x_column, rows, ins, end, d_in), run)
+        total += run
     if piece < 0:
         _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
     else:
@@ -276,11 +147,11 @@ def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: T
         norms = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
         norms = norms if scale is None else norms.view(len(scale), -1) * scale[:, None]
         sumsq += norms.square().sum()
-    parts = 1 if scale is None and x.dtype == y.dtype != torch.float32 else 3
-    if parts == 3:
+    products = 1 if scale is None and x.dtype == y.dtype != torch.float32 else 6
+    if products > 1:
         x = _in_parts(x, scale)
         y = x if symmetric else _in_parts(y, scale)
-    plan = _plan(x.device, n_rows, out.shape, out.stride(), y.stride(), x.stride(), symmetric, parts)
+    plan = _plan(x.device, n_rows, out.shape, out.stride(), y.stride(), x.stride(), symmetric, products)
     partial = out.new_empty(plan.partial_floats)
     plan.product(out=out, partial=partial, y=y, x=x)
     if plan.reduce:
@@ -315,29 +186,35 @@ class _Plan:
 @lru_cache(256)
 def _plan(
     device: torch.device, n_rows: int, shape: torch.Size, of_out: tuple[int, ...], of_y: tuple[int, ...],
-    of_x: tuple[int, ...], symmetric: bool, parts: int,
+    of_x: tuple[int, ...], symmetric: bool, products: int,
 ) -> _Plan:  # fmt: skip
-    (d_out, d_in), tune = shape, TUNE[parts]
+    (d_out, d_in), steps = shape, triton.cdiv(min(n_rows, _ROWS_PER_FLUSH), _ROWS_PER_STEP)
     across = triton.cdiv(d_in, _TILE)
     tiles = across * (across + 1) // 2 if symmetric else triton.cdiv(d_out, _TILE) * across
     # A program needs a multiprocessor's registers alone.
-    slots = processors(device) * tune.get("per", 1)
-    splits = _splits(tiles % slots, n_rows, slots)
+    slots = processors(device)
+    rows_per_split = _rows_per_split(tiles % slots, n_rows, steps * _ROWS_PER_STEP, slots)
+    splits = triton.cdiv(n_rows, rows_per_split)
     split_tiles = tiles % slots if splits > 1 else 0
-    common = {"whole_tiles": tiles - split_tiles, "d_out": d_out, "d_in": d_in, **strides("out", of_out)}
-    common |= {"SYMMETRIC": symmetric, "TILE": _TILE}
-    unit = tune["ROWS"] * (tune["FLUSH"] if tune["MODE"] in (1, 2) else 1)
+    common = {"whole_tiles": tiles - split_tiles, "d_out": d_out, "d_in": d_in, "SYMMETRIC": symmetric, "TILE": _TILE}
     product = Launch(
         product_kernel, (tiles + split_tiles * (splits - 1),),
-        n_rows=n_rows, split_tiles=split_tiles, rows_per_split=triton.cdiv(n_rows, splits * unit) * unit,
-        **strides("y", of_y), **strides("x", of_x), **common, PARTS=parts, **({"TMA": False} | {k: v for k, v in tune.items() if k != "per"}),
+        n_rows=n_rows, split_tiles=split_tiles, rows_per_split=rows_per_split, steps=steps, **common,
+        **strides("out y x", of_out, of_y, of_x),
+        PRODUCTS=products, ROWS=_ROWS_PER_STEP, num_warps=8, num_stages=4,
     )  # fmt: skip
-    reduce = Launch(reduce_kernel, (split_tiles, _TILE // 32, _TILE // 32), splits=splits, BLOCK=32, **common)
+    reduce = Launch(
+        reduce_kernel, (split_tiles, _TILE // _REDUCED_BLOCK, _TILE // _REDUCED_BLOCK),
+        splits=splits, **common, **strides("out", of_out), BLOCK=_REDUCED_BLOCK,
+    )  # fmt: skip
     return _Plan(product, reduce if split_tiles else None, splits * split_tiles * _TILE**2)
 
 
-def _splits(tiles: int, n_rows: int, slots: int) -> int:
-    """The count of row splits that finishes soonest, when `slots` programs run at once."""
-    most = max(1, min(n_rows // _MIN_ROWS_PER_SPLIT, 4 * slots // max(tiles, 1), 32))
-    # Writing a partial tile and reading it back is counted as one more minimal split of rows.
-    return min(range(1, most + 1), key=lambda n: -(-tiles * n // slots) * (n_rows / n + _MIN_ROWS_PER_SPLIT))
+def _rows_per_split(tiles: int, n_rows: int, multiple: int, slots: int) -> int:
+    """The length of a split that finishes soonest, when `slots` programs run at once."""
+
+    def duration(rows: int) -> int:
+        return triton.cdiv(tiles * triton.cdiv(n_rows, rows), slots) * (rows + _ROWS_PER_PARTIAL)
+
+    most = max(1, min(4 * slots // max(tiles, 1), 32))
+    return min((triton.cdiv(n_rows, splits * multiple) * multiple for splits in range(1, most + 1)), key=duration)

@@ -27,3 +27,8 @@ def test_one_sequence_gives_every_scheduler_two_warps(channels, states, backward
 
 def test_a_full_batch_is_not_cut():
     assert len(warps(8, 2048, 2048, 16, True)) == len(warps(64, 4096, 196, 256, False)) == 1
+
+
+@pytest.mark.parametrize("channels", [32 * (4 * PROCESSORS - 16), 32 * 4 * PROCESSORS])
+def test_a_gpu_with_a_warp_for_nearly_every_scheduler_is_not_cut(channels):
+    assert len(warps(1, channels, 2048, 16, True)) == 1

@@ -87,8 +87,19 @@ def test_autocast_gives_pytorchs_dtypes_and_gradients(device, dtype, rank, biase
         assert (mine - theirs).float().norm() <= 2 * torch.finfo(dtype).eps * theirs.float().norm()
 
 
-def test_the_output_can_be_changed_in_place():
-    inputs = [t.requires_grad_() for t in layer(6, 4, 5, 2)]
+@pytest.mark.parametrize("tokens", [6, 100])
+def test_second_derivatives(device, tokens):
+    inputs = [t.to(device).requires_grad_() for t in layer(tokens, 4, 5, 2)]
+
+    def second(op):
+        (dx,) = torch.autograd.grad(op(*inputs).square().sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), inputs)
+
+    torch.testing.assert_close(second(ops.adapter_linear), second(textbook), rtol=1e-4, atol=1e-3)
+
+
+def test_the_output_can_be_changed_in_place(device):
+    inputs = [t.to(device).requires_grad_() for t in layer(6, 4, 5, 2)]
     ours, plain = (torch.autograd.grad(op(*inputs).relu_().sum(), inputs) for op in (ops.adapter_linear, textbook))
     torch.testing.assert_close(ours, plain)
 

@@ -47,8 +47,8 @@ def test_native_over_shapes_strides_and_dtypes(native, case):
 
 @settings(max_examples=10)
 @given(case=CASES)
-@example(case=((3, 260, 260), torch.float16, "dense", False))  # several tiles, and split rows
-@example(case=((1, 500, 7), torch.float16, "dense", False))  # more rows than one run
+@example(case=((3, 360, 260), torch.float16, "dense", False))  # several tiles, and split rows
+@example(case=((1, 1100, 7), torch.float16, "dense", False))  # more rows than one run
 @example(case=((3, 260, 7), torch.float32, "sliced", True))
 def test_triton_over_shapes_strides_and_dtypes(triton_device, case):
     shape, dtype, *rest = case
@@ -65,10 +65,19 @@ def test_auto(device, layout, scaled):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-def test_a_long_sum_in_half_precision_does_not_come_out_low():
-    x, cov = torch.rand(1 << 20, 128, device="cuda").bfloat16(), torch.zeros(128, 128, device="cuda")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_long_sum_on_tensor_cores_does_not_come_out_low(dtype):
+    x, cov = torch.rand(1 << 20, 128, device="cuda").to(dtype), torch.zeros(128, 128, device="cuda")
     ops.accumulate_covariance(cov, x)
     assert relative_error(cov, x.double().T @ x.double()) < 1e-5
+
+
+def test_triton_with_a_whole_wave_of_tiles_and_some_left_over(triton_device, monkeypatch):
+    from ckpd_fast.kernels import covariance
+
+    monkeypatch.setattr(covariance, "processors", lambda _: 4)
+    monkeypatch.setattr(covariance, "_plan", covariance._plan.__wrapped__)
+    check(triton_device, "triton", (1, 1100, 300), torch.float16, "dense", False)
 
 
 def test_reference(device):

@@ -53,6 +53,20 @@ def test_65536_channels():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_more_tiles_of_tokens_than_a_grids_second_axis_takes():
+    x, *weights = (t.to("cuda", torch.float16) for t in layer(1, 8, 8, 1))
+    y = ops.adapter_linear(x.expand(65536 * 64 + 1, 8), *weights)
+    torch.testing.assert_close(y[-1:], ops.adapter_linear(x, *weights, backend="reference"), rtol=1e-2, atol=1e-2)
+
+
+def test_a_cached_launch_follows_the_alignment_of_its_tensors():
+    memory = torch.randn(600 * 128 + 8, device="cuda").bfloat16()
+    for offset in (0, 0, 1, 8, 1):
+        x, cov = memory[offset:][: 600 * 128].view(600, 128), torch.zeros(128, 128, device="cuda")
+        ops.accumulate_covariance(cov, x)
+        torch.testing.assert_close(cov, x.float().T @ x.float(), rtol=1e-4, atol=1e-3)
+
+
 def test_offsets_past_two_to_the_31():
     x = torch.empty(5, 2**29 + 64, dtype=torch.float16, device="cuda")[:, :64].normal_()
     found, expected = torch.zeros(2, 64, 64, device="cuda")

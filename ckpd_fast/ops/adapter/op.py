@@ -1,8 +1,10 @@
 """The adapted linear layer y = x (W' + BA)ᵀ + bias, and its backward pass."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ckpd_fast.ops.adapter import merged, reference
@@ -11,15 +13,26 @@ from ckpd_fast.ops.bridges import to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.gemm import linear, multiplies_natively
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
-from ckpd_fast.ops.tracing import needs_plain_pytorch
+from ckpd_fast.ops.tracing import is_eager, needs_plain_pytorch
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def _triton(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
+def _triton(
+    rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, kept: list[Tensor] | None = None
+) -> Tensor:
+    """If W' + BA is formed, it is appended to `kept`."""
     import ckpd_fast.kernels.adapter as adapter
 
-    return (adapter.linear if len(rows) else reference.forward)(rows, frozen, b, a, bias)
+    if not rows.shape[0]:
+        return reference.forward(rows, frozen, b, a, bias)
+    if adapter.fuses(rows.shape[0], frozen.numel(), a.shape[0], rows.dtype):
+        return adapter.fused(rows, frozen, b, a, bias)
+    # What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU.
+    weight = adapter.merge(frozen, b, a, rows.dtype)
+    if kept is not None:
+        kept.append(weight)
+    return F.linear(rows, weight, None if bias is None else bias.to(rows.dtype))
 
 
 ADAPTER: Op[Any] = Op(
@@ -67,6 +80,8 @@ def adapter_linear(
             raise TypeError(f"{name}: is {weight.dtype}, but x is {x.dtype}")
     if needs_plain_pytorch(backend):
         return reference.forward(x, frozen, b, a, bias)
+    if x.is_cuda and is_eager(x, frozen, b, a):
+        return _Eager.apply(x, frozen, b, a, bias, backend)
     if backend != "auto" or not x.is_cpu or torch.compiler.is_compiling():
         return _adapter(x, frozen, b, a, bias, backend)
     if x.dtype in _HALF and not multiplies_natively(x.dtype):
@@ -86,7 +101,10 @@ def _on_cpu(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None
 
 @torch.library.custom_op("ckpd_fast::adapter_linear", mutates_args=())
 def _adapter(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    forward = ADAPTER.pick(backend, x)
+    return _on_rows(ADAPTER.pick(backend, x), x, frozen, b, a, bias)
+
+
+def _on_rows(forward: Any, x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None) -> Tensor:
     with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
         y = forward(x.reshape(-1, x.shape[-1]), frozen, b, a, bias)
     # Not a view: autograd refuses in-place activations on a view made inside an op.
@@ -105,19 +123,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _rows_product(y: Tensor, x: Tensor) -> Tensor:
     """yᵀx. oneDNN copies a transposed first operand, so the narrower one goes there."""
+    if y.is_cuda:
+        return y.T.mm(x)
     return linear(y.T, x.T) if y.shape[1] <= x.shape[1] else linear(x.T, y.T).T
 
 
+def _input_gradient(grad: Tensor, frozen: Tensor, b: Tensor, a: Tensor, kept: list[Tensor], backend: str) -> Tensor:
+    """grad (W' + BA): the forward op on the transposed layer, unless that sum was kept."""
+    if torch.is_grad_enabled() or not is_eager(grad, frozen, b, a):  # a second derivative is wanted, or a trace
+        return _adapter(grad, frozen.T, a.T, b.T, None, backend)
+    return grad.mm(kept[0]) if kept else _on_rows(ADAPTER.pick(backend, grad), grad, frozen.T, a.T, b.T, None)
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, frozen, b, a = ctx.saved_tensors
+    x, frozen, b, a, *kept = ctx.saved_tensors
     needs_x, needs_frozen, needs_b, needs_a, *rest = ctx.needs_input_grad
     (d_out, d_in), rank = frozen.shape, a.shape[0]
     rows, grad = x.reshape(-1, d_in), grad.reshape(-1, d_out).contiguous()
     dx = d_frozen = db = da = None
     with torch.autocast(x.device.type, enabled=False):
         if needs_x:
-            # dx = grad (W' + BA): the forward op on the transposed layer.
-            dx = _adapter(grad, frozen.T, a.T, b.T, None, ctx.backend).view(x.shape)
+            dx = _input_gradient(grad, frozen, b, a, kept, ctx.backend).view(x.shape)
         b, a = b.to(x.dtype), a.to(x.dtype)
         through_rank = 2 * rank * (d_out + d_in) <= d_out * d_in or not merged.many_tokens(rows.shape[0], d_out, d_in)
         if needs_frozen or (needs_b and needs_a and not through_rank):
@@ -131,6 +157,22 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _adapter.register_autograd(_backward, setup_context=_save)
+
+
+class _Eager(torch.autograd.Function):
+    """The op without the dispatcher. It keeps W' + BA for the backward pass where that takes less memory than x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+        forward, kept = ADAPTER.pick(backend, x), list[Tensor]()
+        if forward is _triton and x.numel() >= frozen.numel():
+            forward = partial(_triton, kept=kept)
+        y = _on_rows(forward, x, frozen, b, a, bias)
+        ctx.save_for_backward(x, frozen, b, a, *kept)
+        ctx.backend = for_backward(backend)
+        return y
+
+    backward = staticmethod(_backward)
 
 
 def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:

@@ -9,9 +9,11 @@ from ckpd_fast.ops.cuda import catalogue, compiler
 from ckpd_fast.ops.cuda.catalogue import Kernel
 from ckpd_fast.ops.cuda.driver import Driver
 
-# A multiprocessor has four schedulers. Segments cost two thirds more arithmetic, so time is cut only when some
-# scheduler would have no warp, and then finely enough for each to have several.
-_IDLE_WARPS, _BUSY_WARPS = 4, 16
+_SCHEDULERS = 4  # in a multiprocessor
+_BUSY_WARPS = 4  # for a scheduler, enough to hide their waits
+# In the time that a busy scheduler gives to one warp's work: a warp that has no other to hide its waits, and the work
+# with the extra pass and the two launches that segments need.
+_LONE_WARP, _SEGMENTED = 1.4, 1.75
 _SHORTEST_SEGMENT = 32
 _SEGMENT_MULTIPLE = 16  # every kernel's chunk divides it
 _CONV_SPAN = 512  # kSpan in conv.cuh
@@ -43,6 +45,13 @@ def _tasks(s: abi.Scan, kernel: Kernel) -> int:
     return s.batch * s.segments * (1 if s.height else s.groups) * _ceil(s.channels, kernel.channels)
 
 
+def _segments(warps: int, processors: int) -> int:
+    """Into how many segments time is cut: one, unless filling the GPU saves more time than segments cost."""
+    schedulers = _SCHEDULERS * processors
+    whole, cut = max(_LONE_WARP, _ceil(warps, schedulers)), _SEGMENTED * warps / schedulers
+    return _ceil(_BUSY_WARPS * schedulers, warps) if 0 < cut < whole else 1
+
+
 def _segment_floats(s: abi.Scan) -> tuple[int, ...]:
     """The sizes of `starts`, `ends` and `spans`, each keeping what follows it aligned."""
     spans = s.batch * s.segments * s.groups * s.channels if s.segments > 1 else 0
@@ -60,11 +69,9 @@ class Launches:
         kernel = self._scan_kernel(s)
         s.padded_states = _ceil(s.states, kernel.states) * kernel.states
         s.accumulate = bool(s.height or s.padded_states > kernel.states)
-        s.segments, wanted = 1, 1
-        warps = _tasks(s, kernel) * kernel.threads // 32
+        s.segments = 1
         # A grid's four orders add into one output, which segments would do in no fixed order.
-        if warps < _IDLE_WARPS * self._driver.processors and not s.height:
-            wanted = _ceil(_BUSY_WARPS * self._driver.processors, warps)
+        wanted = 1 if s.height else _segments(_tasks(s, kernel) * kernel.threads // 32, self._driver.processors)
         s.segment_length = _ceil(max(_ceil(s.length, wanted), _SHORTEST_SEGMENT), _SEGMENT_MULTIPLE) * _SEGMENT_MULTIPLE
         s.segments = _ceil(s.length, s.segment_length)
         # Atomic adds commute exactly when no two blocks share an address.
