@@ -109,8 +109,8 @@ def test_weights_that_train_get_their_exact_gradients(model, stats, x):
 def test_gradient_checkpointing(model, stats, x, reentrant):
     ckpd.quantize(model, stats)
     adapt(model, stats)
-    expected = gradients(model, lambda: model(x))
-    checkpoint(model, x.requires_grad_(), use_reentrant=reentrant).sin().sum().backward()
+    expected = gradients(model, lambda: model(x.requires_grad_()))
+    checkpoint(model, x, use_reentrant=reentrant).sin().sum().backward()
     assert torch.equal(torch.cat([p.grad.flatten() for p in ckpd.adapter_parameters(model)]), expected)
 
 

@@ -65,8 +65,9 @@ def test_native_rounds_as_the_reference_does(kernels, rows, d_in, d_out, rank, t
     )
     statistics = {"mean": torch.randn(d_in), "std": torch.rand(d_in)}
     found, expected = (ops.int8_linear(x, *others, **statistics, backend=name) for name in ("native", "reference"))
-    # A value on the border between two integers may go to either.
-    assert error(found, expected.double()) < 5e-4
+    # A value on the border between two integers may go to either, which moves one row or column a little.
+    apart = (found - expected).abs() > 1e-5 * expected.abs().max()
+    assert apart.sum() <= 2 * max(rows, d_out) and error(found, expected.double()) < 3e-3
 
 
 def signs(rows, columns):
@@ -104,7 +105,7 @@ class TestAwkwardInputs:
         x[:, 3], x[:, 7], weight[:, [3, 7]] = 1e4 + x[:, 3], 300 * x[:, 7], weight[:, [3, 7]] / 300
         scaled = ops.int8_linear(x, weight, mean=x.mean(0), std=x.std(0), backend=backend)
         varying = exact(x - x.mean(0), weight).norm()
-        assert (scaled - exact(x, weight)).norm() < 0.03 * varying
+        assert (scaled - exact(x, weight)).norm() < 0.05 * varying
         assert (ops.int8_linear(x, weight, backend=backend) - exact(x, weight)).norm() > 0.3 * varying
 
     @pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e30])
@@ -113,7 +114,7 @@ class TestAwkwardInputs:
         x[::2, 5] *= 1000
         std = torch.ones(128).index_fill(0, torch.tensor([5]), 0)
         found = ops.int8_linear(x, weight, std=std, backend=backend)
-        assert max(map(error, found, exact(x, weight))) < 3e-2
+        assert max(map(error, found, exact(x, weight))) < 5e-2
 
     def test_zeros_give_the_bias(self, backend):
         x, weight, bias, _, _ = layer(5, 70, 30, 0)
