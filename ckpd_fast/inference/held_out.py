@@ -54,7 +54,9 @@ class HeldOutFit:
         # Largest first, since the others borrow from those that are already fitted.
         fitted: list[confidence.Fit] = []
         for session in sizes.argsort(descending=True, stable=True)[: int((sizes >= _FEWEST).sum())].tolist():
-            rows = sessions[labels] == session
+            # An image takes the fit of its best class, which need not be its true one.
+            rows = sessions[scores.argmax(1)] == session
+            rows = rows if rows.sum() >= _FEWEST else sessions[labels] == session
             fitted.append(confidence.fit_to(scores[rows], labels[rows], self._accept, confidence.HELD_OUT, fitted))
             fits[session] = fitted[-1]
         changed = confidence.with_fits(state, fits)
