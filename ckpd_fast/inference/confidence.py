@@ -6,8 +6,9 @@ their scores. The session's record holds them as a `Fit`, under `"confidence"`.
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,9 @@ TRAINING, HELD_OUT = "training", "held-out"
 _ENOUGH = 20
 # What other sessions say about the spread of scores and the temperature counts as so many images.
 _BORROWED = 8
+_MISTAKE = 0.2
+# From about so many images on, their accuracy is known well enough to aim at.
+_MANY = 300
 
 
 @dataclass(frozen=True)
@@ -110,39 +114,51 @@ def doubt(state: State) -> str | None:
 
 def fit_to(scores: Tensor, labels: Tensor, accept: float, source: str, others: list[Fit]) -> Fit:
     """From at least two images that nothing was fitted to. Where they are few, `others` steady the result."""
-    scores, count = scores.double(), len(labels)
-    best, chosen = scores.max(1)
-    borrowed = min(_BORROWED, sum(fit.images for fit in others))
-    weights = torch.tensor([float(min(fit.images, 100)) for fit in others])
-    usual = (
-        weights @ torch.tensor([[fit.spread, fit.temperature] for fit in others]).log() / weights.sum()
-        if others
-        else None
+    best, count = scores.amax(1).double(), len(labels)
+    temperature, variance, freedom = _temperature(scores, labels), float(best.var()), count - 1
+    if others:
+        weights = [min(fit.images, 100) for fit in others]
+        borrowed = min(_BORROWED, sum(weights))
+        usual = fmean([math.log(fit.temperature) for fit in others], weights)
+        temperature = math.exp(fmean([math.log(temperature), usual], [count, borrowed]))
+        variance = fmean([variance, fmean([fit.spread**2 for fit in others], weights)], [freedom, borrowed])
+        freedom += borrowed
+    spread = max(math.sqrt(variance), 1e-6)
+    return Fit(
+        temperature, _threshold(best, spread, freedom, accept), float(best.mean()), spread, count, source, accept
     )
 
-    temperature = _temperature(scores, chosen == labels)
-    variance = float(best.var())
-    if usual is not None:
-        temperature = math.exp((count * math.log(temperature) + borrowed * usual[1]) / (count + borrowed))
-        variance = ((count - 1) * variance + borrowed * math.exp(2 * usual[0])) / (count - 1 + borrowed)
-    spread = max(math.sqrt(variance), 1e-6)
-    bound = float(best.mean()) - NormalDist().inv_cdf(accept) * spread * math.sqrt(1 + 1 / count)
+
+def _threshold(best: Tensor, spread: float, freedom: int, accept: float) -> float:
+    """A normal bound while the images are few, and their own quantile once several lie below it."""
+    count = len(best)
+    # The two factors allow for the errors of the mean and of the spread. The second is close to Student's t.
+    reach = NormalDist().inv_cdf(accept) * math.sqrt(1 + 1 / count) * (1 + 1 / freedom)
+    bound = float(best.mean()) - reach * spread
     # A new image falls below the k-th lowest of n with probability k / (n + 1), whatever the distribution.
-    rank = (1 - accept) * (count + 1)
-    if rank >= 1 - 1e-9:
-        counted = float(best.quantile(min(1.0, max(0.0, rank - 1) / (count - 1))))
-        bound += (counted - bound) * rank**2 / (rank**2 + 4)
-    return Fit(temperature, bound, float(best.mean()), spread, count, source, accept)
+    if (rank := (1 - accept) * (count + 1)) < 1 - 1e-9:
+        return bound
+    quantile = float(best.quantile(min(1.0, max(0.0, rank - 1) / (count - 1))))
+    return fmean([quantile, bound], [rank**2, 4])
 
 
-def _temperature(scores: Tensor, right: Tensor) -> float:
-    """The one at which the mean probability of the best class is the accuracy."""
-    gaps = scores - scores.amax(1, keepdim=True)
-    scale = float(-gaps.mean().clamp(max=-1e-12))
-    # Half a made-up mistake keeps a few right answers from meaning certainty.
-    accuracy, low, high = (float(right.sum()) + 0.5) / (len(right) + 1), math.log(0.3 / scale), math.log(1e3 / scale)
-    for _ in range(16):
-        middle = (low + high) / 2
-        sure = (math.exp(middle) * gaps).exp().sum(1).reciprocal().mean() > accuracy
-        low, high = (low, middle) if sure else (middle, high)
-    return math.exp((low + high) / 2)
+def _temperature(scores: Tensor, labels: Tensor) -> float:
+    """The most likely one, which is steadier for few images, blended with the one that gives the right mean."""
+    gaps, count = scores - scores.amax(1, keepdim=True), len(labels)
+    own, second = gaps.gather(1, labels[:, None]).mean(), gaps.topk(min(2, gaps.shape[1])).values[:, -1].mean()
+    # A part of a made-up mistake keeps a few right answers from meaning certainty.
+    doubted = _MISTAKE / (count + 1)
+    gap, accuracy = own.lerp(second, doubted), (scores.argmax(1) == labels).float().mean() * (1 - doubted)
+
+    def least(too_sure: Callable[[Tensor], Tensor]) -> float:
+        scale = float(-gaps.mean().clamp(max=-1e-12))
+        low, high = math.log(0.3 / scale), math.log(1e3 / scale)
+        for _ in range(12):
+            middle = (low + high) / 2
+            low, high = (low, middle) if too_sure((math.exp(middle) * gaps).softmax(1)) else (middle, high)
+        return (low + high) / 2
+
+    # The likelihood peaks where the expected score is that of the true class.
+    likeliest = least(lambda probabilities: (probabilities * gaps).sum(1).mean() > gap)
+    matching = least(lambda probabilities: probabilities.amax(1).mean() > accuracy)
+    return math.exp(fmean([likeliest, matching], [_MANY, count]))

@@ -15,7 +15,7 @@ from ckpd_fast.state import State
 _CONFUSABLE = 0.15
 _CLASSES_AT_ONCE, _ROWS_AT_ONCE = 512, 1024
 # The mean of fewer images is noisier, and scores lower: by about so many deviations for each unit of handicap.
-_LIFT = 4.0
+_LIFT = 1.5
 
 
 def reviewed(before: State, after: State, unseen: Unseen | None) -> State:

@@ -24,8 +24,8 @@ def test_the_walk(ckpd, recipes):
     write_classes(Path("photos/first"), ["cup", "fork", "jug", "plate"], 20)
     write_classes(Path("photos/new"), ["bowl", "mug"], 5)
     write_classes(Path("photos/more"), ["mug", "vase"], 4, first=10)
-    for folder in ("unseen", "held-out"):
-        write_classes(Path("photos", folder), ["cup", "vase"], 2, first=50)
+    for folder, count in (("unseen", 2), ("held-out", 15)):
+        write_classes(Path("photos", folder), ["cup", "vase"], count, first=50)
     Path("photos/unseen/broken.jpg").write_text("no image")
     walk = re.search(r"```sh\n(.*?)```", (ROOT / "docs/own-data.md").read_text(encoding="utf-8"), re.S)[1]
     printed = {}
