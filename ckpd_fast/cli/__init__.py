@@ -16,6 +16,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from ckpd_fast.cli import answering, benchmarks, diagnostics, own_data
+from ckpd_fast.heap import keep_freed_memory
 
 
 class _PlainFlags(TyperCommand):
@@ -85,6 +86,7 @@ def _import_file(path: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    keep_freed_memory()
     # transformers lists the classifier weights that a backbone leaves unused. Missing ones are an error of ours.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):

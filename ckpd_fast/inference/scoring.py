@@ -1,6 +1,7 @@
 """Predictions and accuracy."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,6 +18,9 @@ from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State
+
+# int8 moves the lead of one cosine over another by about 0.011. Scores beyond ±1 get the same margin as a share.
+_CLOSE_CALL = 0.015
 
 
 class Prediction(NamedTuple):
@@ -54,10 +58,13 @@ class StageCache:
         self._budget, self._images = budget, images
         self.tokens: dict[tuple[int, int], Tensor] = {}
         self.features: dict[tuple[int, int], Tensor] = {}
+        self.exact: dict[int, Tensor] = {}
+        """The fp32 features of close calls, by image. Only chunks in `features` have any."""
 
     def outdate(self, frozen_stages: int) -> None:
         """The backbone has changed, but for so many leading stages."""
         self.features.clear()
+        self.exact.clear()
         if frozen_stages < self.start:
             self.tokens.clear()
 
@@ -96,13 +103,15 @@ def score_chunks(
     classifier, cache = state.classifier, cache or StageCache(0, 0, 0)
     for chunk in chunks:
         key = chunk.start, chunk.stop
+        read = functools.cache(lambda chunk=chunk: pixels(chunk))
         with inference(state.config.runtime.eval_precision, state.device):
             if (features := cache.features.get(key)) is None:
                 if (tokens := cache.tokens.get(key)) is None:
-                    tokens = classifier.backbone.advance(as_input(pixels(chunk), state.device), 0, cache.start)
+                    tokens = classifier.backbone.advance(as_input(read(), state.device), 0, cache.start)
                 features = classifier.summarise(tokens, cache.start)
                 cache.put(key, tokens, features)
-            scores = classifier.head(features)
+            exact = cache.exact if key in cache.features else {}
+            scores = classifier.head(_settled(state, features, read, exact, chunk.start))
         yield chunk, scores
 
 
@@ -110,7 +119,25 @@ def features_of(state: State, pixels: Tensor) -> Tensor:
     """What the head scores, for a chunk of uint8 images."""
     _get_ready(state)
     with inference(state.config.runtime.eval_precision, state.device):
-        return state.classifier.summarise(as_input(pixels, state.device))
+        return _settled(state, state.classifier.summarise(as_input(pixels, state.device)), lambda: pixels, {}, 0)
+
+
+def _settled(
+    state: State, features: Tensor, pixels: Callable[[], Tensor], exact: dict[int, Tensor], first: int
+) -> Tensor:
+    """int8 features, with those of close calls computed again in fp32, so that rounding seldom decides a label.
+
+    `exact` keeps these by the number of their image, and `first` is the number of the first one here.
+    """
+    if not runtime.int8_enabled() or state.classifier.head.classes < 2:
+        return features
+    best, second = state.classifier.head(features).topk(2).values.unbind(1)
+    close = (best - second < _CLOSE_CALL * best.abs().clamp(min=1)).nonzero()[:, 0].tolist()
+    if missing := [row for row in close if first + row not in exact]:
+        with runtime.autocast("fp32", state.device):
+            found = state.classifier.summarise(as_input(pixels()[missing], state.device))
+        exact.update(zip((first + row for row in missing), found, strict=True))
+    return torch.stack([exact[first + row] if row in close else feature for row, feature in enumerate(features)])
 
 
 def class_numbers(classes: Sequence[str], samples: Sequence[Sample]) -> Tensor:
