@@ -108,8 +108,8 @@ def test_statistics_of_other_weights_are_refused(calibrated):
 
 def test_a_memory_budget_splits_the_batch_and_changes_nothing(device, monkeypatch):
     monkeypatch.setattr(grouping, "_UNBATCHED", ())
-    sizes, eigh = [], gram.eigh
-    monkeypatch.setattr(gram, "eigh", lambda lower, vectors: sizes.append(len(lower)) or eigh(lower, vectors))
+    sizes, lower_grams = [], gram.lower_grams
+    monkeypatch.setattr(gram, "lower_grams", lambda batch: sizes.append(len(batch)) or lower_grams(batch))
     model = mlp().to(device)
     stats = ckpd.calibrate(model, [torch.randn(50, 12)])
     whole, chunked = (ckpd.decompose(model, stats, 3, None, memory_budget=budget) for budget in (1 << 30, 1))

@@ -9,7 +9,7 @@ from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
 from ckpd_fast.adapt.decomposition.site import Site
 from ckpd_fast.adapt.decomposition.whitening import Whitening, whitening
 from ckpd_fast.ops.gemm import linear
-from ckpd_fast.ops.svd import leading_eigenpairs, times_thin
+from ckpd_fast.ops.svd import largest_by_products, largest_eigenpairs, times_thin
 from ckpd_fast.runtime import upload
 
 # An Adam step of 1 / GAIN on one entry of B moves its output by the layer's usual size. That puts B's learning rate
@@ -28,7 +28,7 @@ def contrast(site: Site, rank: int) -> tuple[Tensor, Tensor]:
         whiten = whitening(site)
         weight = site.weight.to(whiten.lower)
         new = upload(as_held(site.new.covariance)[site.name], weight.device).to(weight)
-        few = leading_eigenpairs(partial(_whitened_product, whiten, new), weight, rank)
+        few = largest_by_products(partial(_whitened_product, whiten, new), weight, rank)
         ratios, vectors = few or _dense_eigenpairs(whiten, new, rank)
         a = whiten.times(vectors).T
         product = linear(weight, new)
@@ -45,5 +45,4 @@ def _whitened_product(whiten: Whitening, new: Tensor, x: Tensor) -> Tensor:
 
 def _dense_eigenpairs(whiten: Whitening, new: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     half = whiten.transposed_times(new.T)
-    ratios, vectors = torch.linalg.eigh(half @ half.T if is_rows(new) else whiten.transposed_times(half.T))
-    return ratios[-rank:], vectors[:, -rank:]
+    return largest_eigenpairs(half @ half.T if is_rows(new) else whiten.transposed_times(half.T), rank)

@@ -1,8 +1,16 @@
 """Spectra and smallest singular vectors of many matrices at once."""
 
 from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
-from ckpd_fast.ops.svd.leading import leading_eigenpairs
+from ckpd_fast.ops.svd.leading import largest_by_products, largest_eigenpairs
 from ckpd_fast.ops.svd.op import SVD, batched_svd
 from ckpd_fast.ops.svd.squaring import times_thin
 
-__all__ = ["DEFAULT_MEMORY_BUDGET", "SVD", "batched_svd", "leading_eigenpairs", "map_batches", "times_thin"]
+__all__ = [
+    "DEFAULT_MEMORY_BUDGET",
+    "SVD",
+    "batched_svd",
+    "largest_by_products",
+    "largest_eigenpairs",
+    "map_batches",
+    "times_thin",
+]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ckpd_fast.ops.svd.eigh import eigh
+from ckpd_fast.ops.svd.eigh import Eigenproblems, eigenvalues
 from ckpd_fast.ops.svd.reference import Left, Triplet, direct_triplet
 from ckpd_fast.ops.svd.refining import RESOLVED, resolve
 from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams, times_thin
@@ -24,43 +24,38 @@ _LEAK = 1e-5
 def singular_values(matrices: Sequence[Tensor]) -> list[Tensor]:
     """All singular values of each matrix: (n,) float64 on the CPU, descending."""
     grams = lower_grams(matrices)
-    return resolve(matrices, grams, eigh(grams, vectors=False)[0].cpu())
+    return resolve(matrices, grams, eigenvalues(grams))
 
 
 def smallest_triplets(matrices: Sequence[Tensor], ranks: Sequence[int]) -> list[Triplet]:
     """For each (m, k) matrix and its rank r: U (m, r), S (r,) descending and Vh (r, k) of the r smallest components."""
-    return _smallest(matrices, ranks, *eigh(lower_grams(matrices), vectors=True))
+    return _smallest(matrices, ranks, *torch.linalg.eigh(lower_grams(matrices).mT, "U"))
 
 
 def left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[Left]:
     """For each (m, k) matrix and its rank r: U (m, r) and S (r,) descending of the r smallest or largest components."""
-    values, vectors = eigh(lower_grams(matrices), vectors=True)
-    return _left(matrices, ranks, largest, values, vectors, values.cpu())
+    return _left(matrices, ranks, largest, Eigenproblems(lower_grams(matrices)))
 
 
 def values_and_left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool) -> list[tuple[Tensor, Left]]:
     """`singular_values` and `left`, from one eigenproblem each."""
     grams = lower_grams(matrices)
-    values, vectors = eigh(grams, vectors=True)
-    on_host = values.cpu()
-    found = _left(matrices, ranks, largest, values, vectors, on_host)
-    return list(zip(resolve(matrices, grams, on_host), found, strict=True))
+    solved = Eigenproblems(grams)
+    return list(zip(resolve(matrices, grams, solved.values), _left(matrices, ranks, largest, solved), strict=True))
 
 
-def _left(
-    matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, values: Tensor, vectors: Tensor, on_host: Tensor
-) -> list[Left]:
+def _left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, solved: Eigenproblems) -> list[Left]:
     """Where the eigenvalues show that squaring lost nothing, the eigenpairs are the answer. The rest get more care."""
     found, doubtful = {}, []
     for i, (matrix, rank) in enumerate(zip(matrices, ranks, strict=True)):
-        if _survives_squaring(on_host[i], rank, largest):
-            part = slice(-rank, None) if largest else slice(rank)
-            short, s = vectors[i, :, part].flip(1), values[i, part].flip(0).sqrt()
+        if _survives_squaring(solved.values[i], rank, largest):
+            values, vectors = solved.pairs(i, rank, largest)
+            short, s = vectors.flip(1), values.flip(0).sqrt()
             found[i] = times_thin(matrix, short / s) if is_tall(matrix) else short, s
         else:
             doubtful.append(i)
     if doubtful:
-        parts = ([whole[i] for i in doubtful] for whole in (matrices, ranks, values, vectors))
+        parts = ([each[i] for i in doubtful] for each in (matrices, ranks, *solved.whole()))
         triplets = (_largest if largest else _smallest)(*parts)
         found.update((i, (u, s)) for i, (u, s, _) in zip(doubtful, triplets, strict=True))
     return [found[i] for i in range(len(matrices))]

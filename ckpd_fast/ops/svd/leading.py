@@ -1,10 +1,11 @@
-"""A few leading eigenpairs of a large symmetric matrix that is known only by its products."""
+"""A few leading eigenpairs of a symmetric matrix, given whole or known only by its products."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops.svd.eigh import Eigenproblems
 from ckpd_fast.ops.svd.squaring import times_thin
 from ckpd_fast.runtime import upload
 
@@ -15,8 +16,14 @@ _LEAST_BLOCK = 8
 _FEWEST_BLOCKS = 16
 
 
-def leading_eigenpairs(multiply: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
-    """The `count` largest eigenvalues of a positive semidefinite A, ascending, and their vectors (n, count).
+def largest_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` largest eigenvalues of a symmetric matrix, ascending, and their vectors (n, count)."""
+    values, vectors = Eigenproblems(matrix.double()[None]).pairs(0, count, largest=True)
+    return values.to(matrix), vectors.to(matrix)
+
+
+def largest_by_products(multiply: Callable[[Tensor], Tensor], like: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
+    """The same for a positive semidefinite A, from its products.
 
     `multiply(x)` is A x for x (n, k), and `like` (..., n) has A's dtype and device. This is block Lanczos, with a block
     as large as `count` so that no repeated eigenvalue is missed. None says that a dense solver is the better choice:
@@ -34,9 +41,9 @@ def leading_eigenpairs(multiply: Callable[[Tensor], Tensor], like: Tensor, count
         basis[last] = fresh.T
         product = multiply(fresh)
         projected[:size, last] = known @ product
+        projected[last, : size - block] = projected[: size - block, last].T
         outside = product - times_thin(known.T, projected[:size, last])
-        values, vectors = torch.linalg.eigh(projected[:size, :size], "U")
-        values, vectors = values[-count:], vectors[:, -count:]
+        values, vectors = largest_eigenpairs(projected[:size, :size], count)
         if ((outside @ vectors[last]).norm(dim=0) <= _RESIDUAL * values + rounding * values[-1]).all():
             vectors = times_thin(known.T, vectors)
             skew = vectors.T @ vectors - torch.eye(count, dtype=like.dtype, device=like.device)

@@ -1,8 +1,7 @@
-"""Eigenvalues on the native CPU library, whose source is in `csrc/cpu/spectrum`."""
+"""Eigenproblems on the native CPU library, whose source is in `csrc/cpu/spectrum`."""
 
 from ctypes import Structure, c_int64, c_void_p
 
-import torch
 from torch import Tensor
 
 from ckpd_fast.ops.bridges import libraries
@@ -37,15 +36,3 @@ class Reduction:
         call.first, call.count, call.vectors = wanted.start, len(wanted), vectors.data_ptr()
         self._library.call("ckpd_spectrum_vectors", call)
         return vectors[:, : call.side].T
-
-
-def eigenvalues(lower: Tensor) -> Tensor:
-    """(batch, n) ascending, of (batch, n, n) float64 lower triangles, on one thread."""
-    library, lower = libraries.library(lower.device), lower.contiguous()
-    values, call = lower.new_empty(lower.shape[:2]), _Call(isa=library.isa, side=lower.shape[1])
-    library.call("ckpd_spectrum_plan", call)
-    for matrix, found in zip(lower, values, strict=True):
-        workspace = torch.zeros(call.workspace_doubles, dtype=torch.float64, device=lower.device)
-        call.matrix, call.values, call.workspace = matrix.data_ptr(), found.data_ptr(), workspace.data_ptr()
-        library.call("ckpd_spectrum_run", call)
-    return values.sort().values

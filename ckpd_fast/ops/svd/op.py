@@ -89,7 +89,7 @@ def batched_svd(
 
 
 def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
-    """The relative error of U S Vh on a small fixed batch, against a float64 SVD on the CPU."""
+    """The relative error of U S Vh and of the spectra on a small fixed batch, against a float64 SVD on the CPU."""
     generator = torch.Generator().manual_seed(0)
     matrices = [torch.randn(shape, generator=generator).to(dtype) for shape in ((96, 48), (48, 48), (48, 160))]
     results = batched_svd([matrix.to(device) for matrix in matrices], 8, backend=backend)
@@ -97,4 +97,8 @@ def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     for (u, s, vh), (true_u, true_s, true_vh) in zip(results, exact, strict=True):
         expected = true_u * true_s @ true_vh
         errors.append(((u * s).cpu().double() @ vh.cpu().double() - expected).norm() / expected.norm())
+    found = SVD.pick(backend, results[0][0]).singular_values([matrix.to(device) for matrix in matrices])
+    errors += [
+        (s - true).norm() / true.norm() for s, true in zip(found, reference.singular_values(matrices), strict=True)
+    ]
     return float(torch.stack(errors).max())
