@@ -143,7 +143,12 @@ def _pooled(first: Statistics, second: Statistics) -> dict[str, dict[str, Tensor
     if not (first.rows and second.rows):
         return {}
     pooled = {field: getattr(first, field) | getattr(second, field) for field in _MOMENTS}
+    pooled_as: dict[tuple[int, int], str] = {}
     for name in first.rows.keys() & second.rows.keys():
+        if (twin := pooled_as.setdefault((id(first.mean[name]), id(second.mean[name])), name)) != name:
+            for tensors in pooled.values():
+                tensors[name] = tensors[twin]
+            continue
         device = first.mean[name].device
         rows, means, variances = (
             torch.stack([getattr(part, field)[name].to(device, torch.float64) for part in (first, second)])

@@ -19,6 +19,7 @@ from ckpd_fast.adapt.calibration.few_rows import Covariances, is_rows, joined
 from ckpd_fast.adapt.calibration.model_call import Batch, Caller
 from ckpd_fast.adapt.calibration.moments import from_sums
 from ckpd_fast.adapt.calibration.observer import Observer
+from ckpd_fast.adapt.calibration.packed import watching_packed
 from ckpd_fast.adapt.calibration.padding import Mask
 from ckpd_fast.adapt.calibration.sums import MOMENTS, Key, Sums
 from ckpd_fast.adapt.calibration.undisturbed import undisturbed
@@ -115,12 +116,12 @@ def _observe(
     batches: Iterable[Batch], layers: Mapping[str, Layer], sums: Sums, explicit: bool
 ) -> tuple[int, dict[str, str]]:
     """The number of images, and the layers whose use could not be followed."""
-    observer = Observer(layers, sums)
+    observer = Observer({name: layer for name, layer in layers.items() if not layer.packed}, sums)
     images = 0
     for batch in batches:
         if batch.images:
             sums.batch = batch
-            with observer:
+            with observer, watching_packed(layers, sums):
                 batch.run()
             sums.flush()
             images += batch.images

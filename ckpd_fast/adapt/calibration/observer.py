@@ -7,6 +7,7 @@ any parent that reads `child.weight`. A torch function mode sees them all, and l
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ckpd_fast import ops
 from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt.calibration.sums import Sums, version_of
 from ckpd_fast.ops.gemm import linear
@@ -40,6 +42,9 @@ _PRODUCTS = {
     "linalg_matmul",
 }
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
+
+_Apply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""How a layer computes its output from its input, weight and bias."""
 
 
 def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -67,6 +72,9 @@ class Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.linear:
             return self._linear(*_linear_operands(*args, **kwargs))
+        if func is ops.int8_linear:
+            x, weight, bias, b, a = args
+            return self._linear(x, weight, bias, apply=partial(func, b=b, a=a, **kwargs))
         if func is F.conv2d and (y := self._convolution(*args, **kwargs)) is not None:
             return y
         if func is F.multi_head_attention_forward:
@@ -81,7 +89,9 @@ class Observer(TorchFunctionMode):
             for operand in tree_leaves((args, kwargs)):
                 plain = type(operand) in (Tensor, torch.nn.Parameter) and operand.layout == torch.strided
                 if plain and not operand.is_nested and (name := self._names.get(operand.data_ptr())) is not None:
-                    self.unfollowed[name] = f"its weight is used in {func.__name__} in a way that replay cannot follow"
+                    self.unfollowed[name] = (
+                        f"its weight is used in {func.__name__} in a way that calibration cannot follow"
+                    )
         return func(*args, **kwargs)
 
     def _name_of(self, weight: Tensor | None) -> str | None:
@@ -96,13 +106,20 @@ class Observer(TorchFunctionMode):
         whole = self._weights[name]
         return name if weight.stride() == whole.stride() and weight.shape[1:] == whole.shape[1:] else None
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, sequence_first: bool = False) -> Tensor:
+    def _linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        sequence_first: bool = False,
+        apply: _Apply = linear,
+    ) -> Tensor:
         name = self._name_of(weight)
         if name is None and (other := self._name_of(weight.T) if weight.ndim == 2 else None) is not None:
-            self.unfollowed[other] = "its weight is also applied transposed, which replay cannot follow"
+            self.unfollowed[other] = "its weight is also applied transposed, which calibration cannot follow"
         if name is None or x.numel() == 0:
-            return linear(x, weight, bias)
-        return self._product(name, x, weight, bias, sequence_first)
+            return apply(x, weight, bias)
+        return self._product(name, x, weight, bias, sequence_first, apply)
 
     def _convolution(
         self,
@@ -136,16 +153,18 @@ class Observer(TorchFunctionMode):
         parts.add(weight.data_ptr())
         return True
 
-    def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, sequence_first: bool) -> Tensor:
+    def _product(
+        self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, sequence_first: bool, apply: _Apply = linear
+    ) -> Tensor:
         whole = self._weights[name]
         if self._repeats(name, x, weight):
-            return linear(x, weight, bias)
+            return apply(x, weight, bias)
         if not self._sums.takes_cross(whole):
-            y = linear(x, weight, bias)
+            y = apply(x, weight, bias)
             self._sums.add_input(name, x, y.dtype, sequence_first)
             return y
         # The bias goes on afterwards: subtracting it from the output would cancel the digits of a small product.
-        y = linear(x, weight)
+        y = apply(x, weight, None)
         self._sums.add_product(name, x, y if weight.shape == whole.shape else linear(x, whole), sequence_first)
         return y if bias is None else y.add_(bias)
 

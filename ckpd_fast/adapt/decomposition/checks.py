@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
 from ckpd_fast.adapt._inject import refuse_injected
-from ckpd_fast.adapt._layers import Layer, find_layers, look_up, match, refuse_named
+from ckpd_fast.adapt._layers import UNWATCHED_CONVOLUTION, Layer, find_layers, look_up, match, refuse_named
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt.calibration.few_rows import as_held
 from ckpd_fast.adapt.decomposition.methods import Method, decomposing
@@ -66,6 +66,7 @@ def find_eligible(
     if isinstance(select, str):
         count = len(layers) if top_k is None else top_k
         unwatched = find_layers(model, convolutions=True).keys() - find_layers(model).keys() - {*layers, *skipped}
+        unwatched |= {name for name, why in skipped.items() if why == UNWATCHED_CONVOLUTION}
         hint = "; calibrate(..., convolutions=True) adds the convolutions" if unwatched else ""
         check_count("top_k", count, len(layers), f"the candidates are {listing(layers)}{hint}")
         return list(score.shortlist(list(layers), count)), count
