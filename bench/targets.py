@@ -1,6 +1,11 @@
 """The comparisons that the manual shows. A suite puts a peer or a figure into one with `target=KEY`."""
 
 TARGETS = {
+    "int8 forward": "ViT-B/16 forward pass in int8",
+    "int8 forward onnx": "ViT-B/16 forward pass in int8",
+    "int8 step": "ViT-B/16 training step in int8",
+    "int8 op": "One int8 layer, 1,040 tokens",
+    "int8 op library": "One int8 layer, 1,040 tokens",
     "replay+decomposition": "Calibration and decomposition, factors for 6 of 48 layers",
     "equal work": "Calibration and decomposition, factors for all 48",
     "replay+decomposition bf16": "The same for 6, both calibrating in bf16",
