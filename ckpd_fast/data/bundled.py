@@ -22,7 +22,11 @@ def photos_then_digits(part: str) -> Parts:
 
     with get_sample_data("grace_hopper.jpg") as file:
         portrait = np.asarray(Image.open(file))
-    photos = {"admiral": portrait, "blossom": load_sample_image("flower.jpg"), "building": load_sample_image("china.jpg")}
+    photos = {
+        "admiral": portrait,
+        "blossom": load_sample_image("flower.jpg"),
+        "building": load_sample_image("china.jpg"),
+    }
     train: list[Sample] = []
     test: list[Sample] = []
     for label, photo in photos.items():
