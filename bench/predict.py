@@ -28,7 +28,7 @@ def exported_labels(model, paths):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         learner.export(folder)
         program = torch.export.load(Path(folder) / "classifier.pt2").module()
-        samples = [Sample(str(path), "", path) for path in paths]
+        samples = [Sample(path, "", str(path)) for path in paths]
         scores = [program(prepare.batch(samples[i : i + 16]) / 255) for i in range(0, len(samples), 16)]
     return [learner.classes[number] for number in torch.cat(scores).argmax(1).tolist()]
 

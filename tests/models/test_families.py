@@ -266,3 +266,16 @@ def test_a_stored_model_has_the_names_of_the_published_checkpoint(tmp_path, reci
         stored["classifier/backbone.net.encoder.layer.1.attention.attention.query.weight"],
         load_file(source / "model.safetensors")["encoder.layer.1.attention.attention.query.weight"],
     )
+
+
+def test_a_size_that_a_backbone_cannot_take_is_answered_with_those_that_work(tmp_path):
+    from transformers import SwinConfig, SwinModel, ViTImageProcessor
+
+    SwinModel(SwinConfig(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4)).save_pretrained(tmp_path)
+    ViTImageProcessor().save_pretrained(tmp_path)
+    try:
+        load_backbone(f"hf:{tmp_path}", 112)
+    except ValueError as error:  # Some versions of transformers take any size.
+        assert "cannot take images of 112 px; set backbone.image_size to one of 224, 256" in str(error)
+    with pytest.raises(ValueError, match=r"cannot take images of 8 px; set backbone\.image_size to one of 32, 64"):
+        load_backbone("timm:test_convnext", 8, pretrained=False)

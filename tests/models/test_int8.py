@@ -6,7 +6,7 @@ import torch
 import ckpd_fast as ckpd
 from ckpd_fast import runtime
 from ckpd_fast.inference import scoring
-from ckpd_fast.models.backbones import Standalone, load_backbone, rebuild_backbone
+from ckpd_fast.models.backbones import Standalone, load_backbone, rebuild_backbone, stands_alone
 from ckpd_fast.ops.backends import recording
 from ckpd_fast.storage import model_folder
 from tests.tiny import pairs
@@ -15,14 +15,14 @@ CPU = torch.device("cpu")
 INT8 = {"runtime.precision": "int8", "runtime.eval_precision": "int8"}
 
 
-@pytest.fixture(scope="module", params=["dinov2_with_registers", "deit"])
+@pytest.fixture(scope="module", params=["dinov2", "dinov2_with_registers", "deit"])
 def folder(request, tmp_path_factory):
-    """A small model of transformers with more than one leading token. The DINOv2 has a gated MLP."""
+    """A small model of transformers with one, five or two leading tokens. The first has a gated MLP."""
     from transformers import AutoConfig, AutoModel, ViTImageProcessor
 
     folder = tmp_path_factory.mktemp(request.param)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-    extra = {"intermediate_size": 64} if request.param == "deit" else {"use_swiglu_ffn": True}
+    extra = {"intermediate_size": 64} if request.param == "deit" else {"use_swiglu_ffn": request.param == "dinov2"}
     torch.manual_seed(0)
     config = AutoConfig.for_model(request.param, initializer_range=0.2, **sizes, **extra)
     AutoModel.from_config(config).save_pretrained(folder)
@@ -51,7 +51,8 @@ def test_a_prepared_backbone_rounds_only_when_asked_and_its_scales_are_stored(fo
     holder = torch.nn.ModuleDict({"backbone": rebuild_backbone(backbone.spec)})
     holder.load_state_dict(holder.backbone.own_weights(stored, holder.state_dict()))
     assert torch.equal(in_int8(holder.backbone, images), rounded)
-    torch.testing.assert_close(in_int8(Standalone(backbone.spec, stored), images), rounded)
+    if stands_alone(backbone.spec):
+        torch.testing.assert_close(in_int8(Standalone(backbone.spec, stored), images), rounded)
 
 
 def test_dropped_patches_leave_the_leading_tokens(folder):

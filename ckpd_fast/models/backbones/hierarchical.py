@@ -1,5 +1,6 @@
 """What ResNet, ConvNeXt and Swin share, in any library: stages of blocks on maps that shrink."""
 
+import copy
 import math
 from collections.abc import Iterable
 
@@ -28,8 +29,24 @@ class Hierarchical(Backbone):
 
     @torch.no_grad()
     def _measure(self) -> None:
-        _, cells, self.width = self._library_patches(self._probe()).shape
+        # Swin shrinks its windows for good when it meets a small map, so trials run on copies.
+        blank = copy.deepcopy(self)
+        try:
+            _, cells, self.width = self._library_patches(self._probe()).shape
+        except RuntimeError:
+            if not (sizes := [str(size) for size in range(32, 385, 32) if copy.deepcopy(blank)._takes(size)]):
+                raise
+            raise ValueError(
+                f"it cannot take images of {self.image_size} px; set backbone.image_size to one of {', '.join(sizes)}"
+            ) from None
         self.grid = math.isqrt(cells)
+
+    def _takes(self, size: int) -> bool:
+        try:
+            self._library_patches(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError):
+            return False
+        return True
 
     def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
         raise TypeError(f"backbone {self.spec.name!r} passes on whole maps, so it cannot leave out patches")

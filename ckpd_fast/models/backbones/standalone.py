@@ -16,8 +16,10 @@ _TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
 
 
 def stands_alone(spec: BackboneSpec) -> bool:
+    """A gated MLP does not: transformers may cut its first layer in two, and int8 would round the halves otherwise."""
     config = spec.architecture.get("config", {})
-    return spec.name.startswith("hf:") and config["model_type"] in _TYPES and config["hidden_act"] == "gelu"
+    known = spec.name.startswith("hf:") and config["model_type"] in _TYPES
+    return known and config["hidden_act"] == "gelu" and not config.get("use_swiglu_ffn")
 
 
 class _Linear(nn.Linear):
@@ -87,11 +89,7 @@ class Standalone(Backbone):
             return x + y + self._linear(f"{name}.output.dense", F.gelu(hidden))
         x = x + y * self._get(f"{name}.layer_scale1.lambda1")
         y = self._norm(f"{name}.norm2", x)
-        if self._config["use_swiglu_ffn"]:
-            gate, values = self._linear(f"{name}.mlp.weights_in", y).chunk(2, -1)
-            y = self._linear(f"{name}.mlp.weights_out", F.silu(gate) * values)
-        else:
-            y = self._linear(f"{name}.mlp.fc2", F.gelu(self._linear(f"{name}.mlp.fc1", y)))
+        y = self._linear(f"{name}.mlp.fc2", F.gelu(self._linear(f"{name}.mlp.fc1", y)))
         return x + y * self._get(f"{name}.layer_scale2.lambda1")
 
     def _final_norm(self, tokens: Tensor) -> Tensor:
