@@ -1,13 +1,12 @@
 """The whole job as a user would write it with transformers and PEFT. `bench/job.py` runs it beside ours.
 
 LoRA trains for one epoch against a cosine classifier, and classes are scored by their whitened means. Later sessions
-run twice from that base: with LoRA on the shots and one stored image a class, and with the backbone frozen.
+either keep the backbone `frozen`, or train a `lora` on the shots and one stored image a class.
 Only the list of files comes from ckpd_fast.
 """
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +92,7 @@ def firsts(labels, count):
     return torch.cat([(labels == label).nonzero()[:count, 0] for label in labels.unique()]).cpu()
 
 
-def main(settings, out):
+def main(variant, settings, out):
     torch.manual_seed(0)
     config = load_config(Path(__file__).with_suffix(".toml"), settings)
     benchmark, job = load_benchmark(config.data, config.seed), Job(config)
@@ -106,28 +105,25 @@ def main(settings, out):
     base = job.fit(pixels, labels, whiten=True)
     job.model.save_pretrained(out / "model")
     features, truth = job.embed(held_out[0][0], exact), held_out[0][1]
-    results = {name: {"accuracies": [job.accuracy(features, truth, base)]} for name in ("frozen", "lora")}
+    accuracies, prototypes = [job.accuracy(features, truth, base)], base
 
-    clock, prototypes = time.perf_counter(), base
-    for shots, scored in zip(sessions, held_out[1:], strict=True):
-        prototypes = torch.cat([prototypes, job.fit(*shots, whiten=False)])
-        features, truth = torch.cat([features, job.embed(scored[0], exact)]), torch.cat([truth, scored[1]])
-        results["frozen"]["accuracies"].append(job.accuracy(features, truth, prototypes))
-    results["frozen"]["session_seconds"] = time.perf_counter() - clock
-
-    clock, prototypes = time.perf_counter(), base
-    memory = pixels[firsts(labels, 1)], labels[firsts(labels, 1)]
-    for number, shots in enumerate(sessions, 2):
-        start = torch.cat([prototypes, job.fit(*shots, whiten=False)])
-        job.train(*map(torch.cat, zip(shots, memory, strict=True)), start, SESSION_STEPS, SESSION_LR, 0.0)
-        prototypes = torch.cat([prototypes, job.fit(*shots, whiten=False)])
-        memory = [torch.cat([kept, new[firsts(shots[1], 1)]]) for kept, new in zip(memory, shots, strict=True)]
-        job.model.save_pretrained(out / "model")
-        scored, truth = map(torch.cat, zip(*held_out[:number], strict=True))
-        results["lora"]["accuracies"].append(job.accuracy(job.embed(scored, exact), truth, prototypes))
-    results["lora"]["session_seconds"] = time.perf_counter() - clock
-    (out / "results.json").write_text(json.dumps(results))
+    if variant == "frozen":
+        for shots, scored in zip(sessions, held_out[1:], strict=True):
+            prototypes = torch.cat([prototypes, job.fit(*shots, whiten=False)])
+            features, truth = torch.cat([features, job.embed(scored[0], exact)]), torch.cat([truth, scored[1]])
+            accuracies.append(job.accuracy(features, truth, prototypes))
+    else:
+        memory = pixels[firsts(labels, 1)], labels[firsts(labels, 1)]
+        for number, shots in enumerate(sessions, 2):
+            start = torch.cat([prototypes, job.fit(*shots, whiten=False)])
+            job.train(*map(torch.cat, zip(shots, memory, strict=True)), start, SESSION_STEPS, SESSION_LR, 0.0)
+            prototypes = torch.cat([prototypes, job.fit(*shots, whiten=False)])
+            memory = [torch.cat([kept, new[firsts(shots[1], 1)]]) for kept, new in zip(memory, shots, strict=True)]
+            job.model.save_pretrained(out / "model")
+            scored, truth = map(torch.cat, zip(*held_out[:number], strict=True))
+            accuracies.append(job.accuracy(job.embed(scored, exact), truth, prototypes))
+    (out / "results.json").write_text(json.dumps({"average_accuracy": float(np.mean(accuracies))}))
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), Path(sys.argv[2]))
+    main(sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3]))

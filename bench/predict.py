@@ -6,6 +6,7 @@ FOLDER has a folder of images for each class. The times include reading the imag
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 import ckpd_fast as ckpd
-from bench.store import commit
+from bench.store import RESULTS, commit
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.files import write_json
 from ckpd_fast.measure.environment import describe
@@ -35,6 +36,17 @@ def exported_labels(model, paths):
 
 def percent_equal(first, second):
     return 100 * statistics.fmean(a == b for a, b in zip(first, second, strict=True))
+
+
+def table():
+    """The stored result, for the manual."""
+    stored = json.loads((RESULTS / "whole/predict.json").read_bytes())
+    rates = stored["images_per_second"]
+    rows = ["| Precision | Images a second | Accuracy | Labels equal to the export's |", "|---|--:|--:|--:|"]
+    for precision, agreement in stored["agreement_with_export"].items():
+        rate = f"{statistics.median(rates[precision]):.0f} ({min(rates[precision]):.0f} to {max(rates[precision]):.0f})"
+        rows.append(f"| {precision} | {rate} | {stored['accuracy'][precision]:.2f} | {agreement:.2f}% |")
+    return "\n".join(rows) + "\n"
 
 
 def main():
@@ -60,12 +72,12 @@ def main():
             labels[precision] += [answer.label for answer in learner.predict(part)]
             rates[precision].append(len(part) / (time.perf_counter() - start))
 
-    truth = [path.parent.name for path in paths]
+    truth, exported = [path.parent.name for path in paths], exported_labels(options.model, paths)
     results = {
         "images": len(paths),
         "images_per_second": rates,
         "accuracy": {precision: percent_equal(found, truth) for precision, found in labels.items()},
-        "agreement_with_export": percent_equal(labels["int8"], exported_labels(options.model, paths)),
+        "agreement_with_export": {precision: percent_equal(found, exported) for precision, found in labels.items()},
     }
     print(results)
     if options.store:

@@ -43,7 +43,7 @@ def _attend(scale: float, **tensors: Tensor) -> None:
 
 def _by_token(like: Tensor) -> Tensor:
     """An empty tensor whose heads lie side by side, as the linear layers on either side have them."""
-    batch, heads, tokens, channels = like.shape
+    _, heads, tokens, channels = like.shape
     return like.new_empty_strided(like.shape, (tokens * heads * channels, channels, heads * channels, 1))
 
 
