@@ -1,6 +1,6 @@
 """A short whole job that needs no network: `bench/job.py` on a random backbone and generated images.
 
-The backbone has DINOv2-small's shape and the sessions have CIFAR-100's, so the work is real. The accuracy means nothing.
+The backbone has DINOv2-small's shape and the sessions have CIFAR-100's, so only the accuracy is unreal.
 """
 
 import json
@@ -29,6 +29,6 @@ def test_job(figure, device, quick, tmp_path):
     options = ["--data", tmp_path / "data", "--store", tmp_path / "job.json"]
     options += [f"--set={key}={value}" for key, value in settings.items()]
     subprocess.run([sys.executable, "-m", "bench.job", *options], check=True)
-    job = f"{base} classes of {shots} images, then {novel // 5} sessions; random weights"
+    job = f"{base} classes of {shots} images, then {novel} in sessions of 5; random weights"
     for name, (run,) in json.loads((tmp_path / "job.json").read_bytes())["runs"].items():
         figure(f"{name} ({job})", run["seconds"], "s")

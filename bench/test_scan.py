@@ -69,7 +69,7 @@ def test_scan(compare, device, quick, on_gpu_shape, length, states, target):
         error=error,
         tolerance=1e-4,
         peers=peers,
-        # For each state update: 5 operations forward, and 17 backward with the recomputed states. Exponentials are not counted.
+        # For each state update, exponentials aside: 5 operations forward, and 17 backward with the recomputation.
         flops=22 * u.numel() * states,
         bytes_moved=8 * u.nbytes + 6 * B.nbytes,
     )

@@ -52,7 +52,7 @@ class Graphed:
         return results
 
     def _watch_for_waits(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """A call that waits for the GPU cannot be recorded, and PyTorch does not recover from a recording that fails."""
+        """A call that waits for the GPU cannot be recorded, and PyTorch does not recover from a failed recording."""
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             warnings.filterwarnings("ignore", "Synchronization debug mode")
