@@ -2,7 +2,6 @@
 
 from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject, merge, train_adapters
 from ckpd_fast.adapt._layers import find_layers, match
-from ckpd_fast.adapt._peft_folder import load_adapter, save_adapter
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt._quantize import Int8, dequantize, int8_layers, quantize, set_int8
 from ckpd_fast.adapt._statistics import Statistics
@@ -11,6 +10,7 @@ from ckpd_fast.adapt.decomposition.decompose import decompose
 from ckpd_fast.adapt.decomposition.methods import METHODS, Method, register_method
 from ckpd_fast.adapt.decomposition.scores import SCORES, register_score
 from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.adapt.peft_format import load_adapter, save_adapter
 
 __all__ = [
     "METHODS",

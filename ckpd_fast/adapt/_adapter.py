@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ckpd_fast import ops
-from ckpd_fast.adapt._fingerprint import fingerprint
 from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt._plan import Plan
 from ckpd_fast.adapt.decomposition.site import factor_dtype
@@ -33,6 +32,8 @@ class Adapter(nn.Module):
     enabled = True
     thaw: tuple[nn.Parameter, ...] = ()
     """Other parameters of the model, which `inject(freeze=True)` stopped from training."""
+    extras: Any = None
+    """The model's `Extras`. Like `thaw`, they are kept by the first adapter that was injected."""
     _checked_in = 0
     _halved: tuple[Tensor, int, torch.dtype, Tensor] | None = None
 
@@ -44,7 +45,7 @@ class Adapter(nn.Module):
         self.b = nn.Parameter(b.clone(memory_format=torch.contiguous_format))
         self.a = nn.Parameter(a.clone(memory_format=torch.contiguous_format))
         self.start = plan.start.get(layer.name, (b, a))[:2]
-        self.register_buffer("frozen", self._remainder(weight, *self.start) if untrained else self._remainder(weight))
+        self._split(weight, *(self.start if untrained else (b, a)))
         self.dropout = dropout
         self.layout = layer.layout
         self.plan = plan
@@ -53,6 +54,12 @@ class Adapter(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_halved": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy that is made inside `disabled` is an ordinary one.
+        super().__setstate__(state | {"enabled": True})
+        # Pickles from released versions have it as a saved buffer.
+        self._non_persistent_buffers_set.add("frozen")
 
     def extra_repr(self) -> str:
         return f"rank={len(self.a)}, dropout={self.dropout}"
@@ -101,35 +108,83 @@ class Adapter(nn.Module):
             weight = torch.addmm(self.frozen, self.b, a).to(dtype)
         return self.layout.to_stored(weight)
 
-    def merged(self, original: Tensor) -> Tensor:
-        """W' + BA in the factors' dtype: W, plus a change that is exactly zero if B and A have not moved."""
-        return original + (self.frozen - self._remainder(original))
+    def embed(self, ids: Tensor, padding: int | None) -> Tensor:
+        """The columns `ids` (...) of W' + BA, as (..., d_out), where the layer is an embedding table."""
+        self._check_synchronised()
+        with torch.autocast(ids.device.type, enabled=False):
+            return F.embedding(ids, self.frozen.T) + F.linear(F.embedding(ids, self.a.T, padding), self.b)
 
-    def origin(self) -> tuple[Tensor, Tensor, Tensor]:
-        """B and A before training, and the fingerprint of the weight that they made."""
+    def remainder(self, original: Tensor) -> Tensor:
+        """W', given the layer's own W."""
+        return self.frozen
+
+    def merged(self, original: Tensor, b: Tensor | None = None, a: Tensor | None = None) -> Tensor:
+        """W' + BA in the factors' dtype: W, plus a change that is exactly zero if B and A have not moved."""
+        return original + (self.remainder(original) - self._without(original, b, a))
+
+    def first_factors(self) -> tuple[Tensor, Tensor]:
+        """B and A before training."""
         assert self.start
-        b, a = (factor.to(self.frozen) for factor in self.start)
-        return b, a, fingerprint(self.frozen.double() + b.double() @ a.double())
+        return self.start[0].to(self.b), self.start[1].to(self.a)
+
+    def first_weight(self, original: Tensor) -> Tensor:
+        """W before training. It is the layer's own, unless a trained plan was injected into its merged model."""
+        return self.merged(original, *self.first_factors())
 
     def rebase(self, weight: Tensor) -> None:
         """Make W' + BA equal to `weight`, which is in the module's own layout."""
-        self.frozen = self._remainder(self.layout.to_matrix(weight).detach().to(self.frozen.device))
+        self.frozen = self._without(self._matrix(weight))
         self.start = self.b.detach().clone(), self.a.detach().clone()
 
-    def grows_from(self, weight: Tensor, tolerance: float) -> bool:
-        """Whether `weight` − W' has the adapter's rank, as the weight before training has. If so, that is the start."""
-        exact = self.layout.to_matrix(weight).detach().to(self.frozen.device).double()
+    def resume(self, original: Tensor, trained: Tensor, b: Tensor, a: Tensor, frozen: Tensor | None) -> bool:
+        """Set W' and the start for a checkpoint that holds `trained` = W' + BA, B, A and perhaps W' itself.
+
+        Returns whether that training began from `original`, the layer's own weight. Both are in the module's layout.
+        """
+        original, trained = self._matrix(original), self._matrix(trained)
+        coarser = max(original.dtype, trained.dtype, self.b.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        rounding = torch.finfo(coarser).eps
+        halved = coarser.itemsize < 4
+        if frozen is not None:
+            self.frozen.copy_(frozen.detach())
+            began_here = self.fit_start(original, 1e-5)
+        else:
+            # With the plan that was trained, the present W' is right, and has lost nothing to rounding.
+            gap = self.merged(original, b, a).to(coarser).double() - trained.to(coarser)
+            if gap.norm() <= (rounding / 16 if halved else rounding * 8) * trained.double().norm():
+                return True
+            self.frozen.copy_(self._without(trained, b, a))
+            began_here = self.fit_start(original, max(1e-5, rounding / 3))
+            if began_here and halved:
+                self.frozen.copy_(self._without(original, *self.first_factors()))
+        if not began_here:
+            self.fit_start(trained, torch.inf)
+        return began_here
+
+    def fit_start(self, weight: Tensor, tolerance: float) -> bool:
+        """Set `start` to factors of `weight` − W'. Returns False, and sets nothing, if the rank is too low for that."""
+        exact = weight.double()
         part, allowed = exact - self.frozen, tolerance * exact.norm()
-        assert self.start
-        if (part - self.start[0].to(part) @ self.start[1].to(part)).norm() <= min(allowed, 1e-6 * exact.norm()):
+        first_b, first_a = self.first_factors()
+        if (part - first_b.double() @ first_a.double()).norm() <= min(allowed, 1e-6 * exact.norm()):
             return True
         sketch = torch.randn(part.shape[1], len(self.a) + 8, generator=torch.Generator().manual_seed(0)).to(part)
+        # One power iteration keeps the rounding of a half-precision checkpoint out of the basis.
+        sketch = torch.linalg.qr(part.T @ (part @ sketch)).Q
         b = torch.linalg.svd(part @ sketch, full_matrices=False).U[:, : len(self.a)]
         if fits := bool((part - b @ (b.T @ part)).norm() <= allowed):
             self.start = b.to(self.b.dtype), (b.T @ part).to(self.b.dtype)
         return fits
 
-    def _remainder(self, weight: Tensor, b: Tensor | None = None, a: Tensor | None = None) -> Tensor:
+    def _split(self, weight: Tensor, b: Tensor, a: Tensor) -> None:
+        # A `state_dict` has W' + BA under the weight's own key, from which `resume` gets W' back.
+        self.register_buffer("frozen", self._without(weight, b, a), persistent=False)
+
+    def _matrix(self, stored: Tensor) -> Tensor:
+        return self.layout.to_matrix(stored).detach().to(self.b.device)
+
+    def _without(self, weight: Tensor, b: Tensor | None = None, a: Tensor | None = None) -> Tensor:
+        """`weight` − BA, by default with the present factors."""
         b, a = (self.b, self.a) if b is None or a is None else (b, a)
         # Float64 is not subject to autocast or TF32, so injection and merge round the same way.
         exact = weight.double()

@@ -26,32 +26,46 @@ def is_packed(module: Any) -> bool:
 
 def unpack(module: Any) -> Tensor:
     """The W (d_out, d_in) that the layer applies, as a new floating-point tensor."""
-    from bitsandbytes.functional import dequantize_4bit
-
     if bits_of(type(module)) == 8:
-        return module.weight.data * (_row_scales(module)[:, None] / 127)
+        return _unpack(module, module.weight.data, _row_scales(module))
     _leave_inference_layout(module)
-    return dequantize_4bit(module.weight.data, module.weight.quant_state)
+    return _unpack(module, module.weight.data, module.weight.quant_state)
 
 
 def repack(module: Any, weight: Tensor) -> None:
     """Make `weight` the layer's W, as nearly as its format allows."""
+    stored = module.weight
+    stored.data, scales = _pack(module, weight)
+    if bits_of(type(module)) == 8:
+        stored.CB, stored.SCB, module.state.CB, module.state.SCB = stored.data, scales, None, None
+    else:
+        stored.quant_state = module.quant_state = scales
+
+
+def rounded(module: Any, weight: Tensor) -> Tensor:
+    """The W that `repack` would leave."""
+    return _unpack(module, *_pack(module, weight))
+
+
+def _pack(module: Any, weight: Tensor) -> tuple[Tensor, Any]:
     from bitsandbytes.functional import int8_vectorwise_quant, quantize_4bit
 
-    stored = module.weight
     if bits_of(type(module)) == 8:
-        stored.data, stored.SCB, _ = int8_vectorwise_quant(weight.half().contiguous())
-        stored.CB, module.state.CB, module.state.SCB = stored.data, None, None
-        return
-    state = stored.quant_state
-    stored.data, stored.quant_state = quantize_4bit(
+        return int8_vectorwise_quant(weight.half().contiguous())[:2]
+    state = module.weight.quant_state
+    return quantize_4bit(
         weight.to(state.dtype).contiguous(),
         blocksize=state.blocksize,
         compress_statistics=state.nested,
         quant_type=state.quant_type,
-        quant_storage=stored.dtype,
+        quant_storage=module.weight.dtype,
     )
-    module.quant_state = stored.quant_state
+
+
+def _unpack(module: Any, packed: Tensor, scales: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return packed * (scales[:, None] / 127) if bits_of(type(module)) == 8 else dequantize_4bit(packed, scales)
 
 
 def prepare_for_training(model: nn.Module) -> None:

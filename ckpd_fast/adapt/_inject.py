@@ -1,77 +1,138 @@
 """Put a plan's adapters into a model, and fold them back into its weights or drop them."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ckpd_fast.adapt import _bitsandbytes
 from ckpd_fast.adapt._adapter import WRAP_LAST, Adapter
 from ckpd_fast.adapt._arguments import check_type, listing
 from ckpd_fast.adapt._fingerprint import fingerprint, matches, place_between
 from ckpd_fast.adapt._layers import Layer, find_layers, look_up
+from ckpd_fast.adapt._merging import write_merged
+from ckpd_fast.adapt._packed_adapter import PackedAdapter
 from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._subclass import adapter_of, attach, detach
+from ckpd_fast.adapt._subclass import adapter_of, attach, base_parameters, detach
+from ckpd_fast.adapt.extras.choice import choose_extras
+from ckpd_fast.adapt.extras.record import Extras
 
 # Wide enough for the same model cast to bfloat16. Any B and A leave the outputs unchanged, so nothing needs it tighter.
 _SAME_WEIGHT = 2e-2
 _HALF = (torch.bfloat16, torch.float16)
-_LOSS_WORTH_A_WARNING = 0.05
 
 
-def inject(model: nn.Module, plan: Plan, *, dropout: float = 0.0, freeze: bool = False) -> None:
+def inject(
+    model: nn.Module,
+    plan: Plan,
+    *,
+    dropout: float = 0.0,
+    freeze: bool = False,
+    train: Sequence[str] | None = None,
+    tokens: Sequence[int] | None = None,
+) -> None:
     """Split each selected layer into a frozen W' = W − BA and trainable B and A, in place. Outputs stay the same.
 
-    The selected layers' own weight and bias stop requiring gradients, and with `freeze` so does every other parameter.
-    In train mode, `dropout` acts on the input of A. Nothing changes if the plan does not fit the model.
-    A plan from `merge` gives the trained outputs, on the merged model and on a copy of the original alike.
+    The selected layers' own weight and bias stop requiring gradients. Nothing changes if the plan does not fit the
+    model. A plan from `merge` gives the trained outputs, on the merged model and on a copy of the original alike.
+
+    Args:
+        dropout: In train mode, the share of A's input that is dropped.
+        freeze: Stop every other parameter from training too, except those of `train` and `tokens`.
+        train: Glob patterns for modules or parameters that train whole, and that `save_adapter` saves. With `freeze`,
+            the default is a head that the checkpoint of a transformers or timm model lacked.
+        tokens: The ids of tokens whose rows of the embedding table and of the output layer train, and are saved. With
+            `freeze`, the default is those that `resize_token_embeddings` added.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> ckpd.inject(model, plan, freeze=True, train=["1"])
+        >>> [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        ['0.weight_adapter.b', '0.weight_adapter.a', '1.weight', '1.bias']
     """
     check_type("plan", plan, Plan)
+    check_injectable(model, dropout)
+    layers = look_up("plan", model, plan.selected)
+    with torch.inference_mode(False):
+        adapters = make_adapters(layers, plan, dropout)
+        if adapters:
+            install(model, adapters, freeze, choose_extras(model, layers.values(), freeze, train, tokens))
+
+
+def check_injectable(model: nn.Module, dropout: float) -> None:
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout: expected at least 0 and below 1, got {dropout}")
     refuse_injected(model)
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError(f"model: it is already wrapped. {WRAP_LAST}")
-    layers = look_up("plan", model, plan.selected)
+
+
+def make_adapters(layers: Mapping[str, Layer], plan: Plan, dropout: float) -> list[tuple[Layer, Adapter]]:
+    """Check the plan against each layer, and build its adapter. The model is not changed."""
     untrained = [_check_fit(layer, plan) for layer in layers.values()]
-    with torch.inference_mode(False):
-        adapters = [
-            Adapter(layer, plan, dropout, lacks) for layer, lacks in zip(layers.values(), untrained, strict=True)
-        ]
-    stopped = [p for layer in layers.values() for p in (layer.parameter, layer.bias) if p is not None]
-    if freeze and adapters:
-        adapters[0].thaw = tuple(p for p in model.parameters() if p.requires_grad)
-        stopped += adapters[0].thaw
-    for layer, adapter in zip(layers.values(), adapters, strict=True):
+    return [
+        (layer, (PackedAdapter if layer.packed else Adapter)(layer, plan, dropout, lacks))
+        for layer, lacks in zip(layers.values(), untrained, strict=True)
+    ]
+
+
+def install(model: nn.Module, adapters: list[tuple[Layer, Adapter]], freeze: bool, extras: Extras) -> None:
+    """Attach the adapters, and settle which parameters train."""
+    first = adapters[0][1]
+    first.extras = extras
+    stopped = [p for layer, _ in adapters for p in (layer.parameter, layer.bias) if p is not None]
+    if freeze:
+        first.thaw = tuple(p for p in base_parameters(model).values() if p.requires_grad)
+        stopped += first.thaw
+    for layer, adapter in adapters:
         attach(layer, adapter)
     for parameter in stopped:
         # An optimizer would go on applying a gradient left from earlier training.
         parameter.requires_grad_(False).grad = None
+    for parameter in extras.parameters():
+        parameter.requires_grad_(True)
+    extras.allow_training(model)
 
 
 def merge(model: nn.Module) -> Plan | None:
     """Set W = W' + BA in every adapted layer, and restore its module type, `state_dict` keys and `requires_grad`.
 
-    Returns the plan with the trained factors, from which `inject` can resume, or None if there were no adapters.
-    Nothing changes if any merged weight would be NaN or infinite. Warns if half-precision weights round away much of
-    the training.
+    Heads and tokens that trained beside the adapters keep their training. Nothing changes if any merged weight would
+    be NaN or infinite. Warns if half-precision or quantised weights round away much of the training.
+
+    Returns:
+        The plan with the trained factors, from which `inject` can resume, or None if there were no adapters.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> ckpd.inject(model, plan)
+        >>> trained = ckpd.merge(model)
+        >>> type(model[0]).__name__, trained.selected
+        ('Linear', ['0'])
     """
     injected = adapters_in(model)
     if not injected:
         return None
     _refuse_offloaded(layer for layer, _ in injected)
+    records = extras_in(model)
+    for extras in records:
+        extras.show()
     with torch.no_grad():
-        weights = [adapter.merged(layer.weight) for layer, adapter in injected]
-    for (layer, _), weight in zip(injected, weights, strict=True):
-        if not weight.to(layer.weight.dtype).isfinite().all():
-            raise ValueError(f"model: the adapter of layer {layer.name!r} has diverged to NaN or infinite values")
-    _warn_of_rounding([layer.weight for layer, _ in injected], weights)
-    for (layer, adapter), weight in zip(injected, weights, strict=True):
-        layer.parameter.detach().copy_(layer.layout.to_stored(weight))
-        _remove(layer, adapter)
+        start = {
+            layer.name: (*adapter.first_factors(), fingerprint(adapter.first_weight(layer.weight)))
+            for layer, adapter in injected
+        }
+        write_merged(injected)
+    _remove(injected, records, keep_training=True)
     plan = injected[0][1].plan
     factors = {layer.name: (adapter.b.detach(), adapter.a.detach()) for layer, adapter in injected}
     return replace(
@@ -80,24 +141,50 @@ def merge(model: nn.Module) -> Plan | None:
         selected=plan.selected if set(plan.selected) == set(factors) else list(factors),
         factors=factors,
         fingerprints={layer.name: fingerprint(layer.weight) for layer, _ in injected},
-        start={layer.name: adapter.origin() for layer, adapter in injected if adapter.start},
+        start=start,
     )
 
 
 def eject(model: nn.Module) -> None:
-    """Drop the adapters and their training. Every adapted layer is, bit for bit, as `inject` found it."""
+    """Drop the adapters and their training, with that of the heads and tokens that trained beside them.
+
+    Each of those weights is then, bit for bit, as `inject` found it.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> before = model(x)
+        >>> ckpd.inject(model, plan, freeze=True)
+        >>> ckpd.eject(model)
+        >>> torch.equal(model(x), before)
+        True
+    """
     injected = adapters_in(model)
     _refuse_offloaded(layer for layer, _ in injected)
-    for layer, adapter in injected:
-        _remove(layer, adapter)
+    _remove(injected, extras_in(model), keep_training=False)
 
 
 @contextmanager
 def disabled(model: nn.Module) -> Iterator[None]:
-    """Inside the block, every adapted layer computes with the weight that `inject` found."""
+    """Inside the block, the adapted layers, and the heads and tokens that train beside them, are as before `inject`.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> before = model(x)
+        >>> ckpd.inject(model, plan, freeze=True)
+        >>> with ckpd.disabled(model):
+        ...     torch.equal(model(x), before)
+        True
+    """
     injected = adapters_in(model)
     _refuse_offloaded(layer for layer, _ in injected)
     switched = [adapter for _, adapter in injected if adapter.enabled]
+    hidden = [extras for extras in extras_in(model) if extras.hide()]
     for adapter in switched:
         adapter.enabled = False
     try:
@@ -105,11 +192,25 @@ def disabled(model: nn.Module) -> Iterator[None]:
     finally:
         for adapter in switched:
             adapter.enabled = True
+        for extras in hidden:
+            extras.show()
 
 
 def adapter_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """B and A of every adapter in the model, in the model's order."""
-    return [parameter for _, adapter in adapters_in(model) for parameter in (adapter.b, adapter.a)]
+    """B and A of every adapter, in the model's order, and then the heads and token rows that train beside them.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> ckpd.inject(model, plan)
+        >>> [tuple(parameter.shape) for parameter in ckpd.adapter_parameters(model)]
+        [(16, 2), (2, 8)]
+    """
+    injected = adapters_in(model)
+    factors = [parameter for _, adapter in injected for parameter in (adapter.b, adapter.a)]
+    return factors + [p for _, adapter in injected if adapter.extras for p in adapter.extras.parameters()]
 
 
 def train_adapters(model: nn.Module) -> None:
@@ -125,8 +226,13 @@ def refuse_injected(model: nn.Module) -> None:
 
 
 def adapters_in(model: nn.Module) -> list[tuple[Layer, Adapter]]:
-    layers = find_layers(model, convolutions=True).values()
+    layers = find_layers(model, convolutions=True, embeddings=True).values()
     return [(layer, adapter) for layer in layers if (adapter := adapter_of(layer)) is not None]
+
+
+def extras_in(model: nn.Module) -> list[Extras]:
+    """One record for each part of the model that was injected."""
+    return [adapter.extras for _, adapter in adapters_in(model) if adapter.extras is not None]
 
 
 def _check_fit(layer: Layer, plan: Plan) -> bool:
@@ -146,14 +252,16 @@ def _check_fit(layer: Layer, plan: Plan) -> bool:
     if name in plan.start and expected.shape == weight.shape[:1]:
         original = plan.start[name][2]
         lacking = place_between(weight, expected, original)
-        # Rounding to half precision blurs the place, so there the nearer end is taken.
-        if 0.1 < lacking < 0.9 and not any(torch.equal(weight.to(half).to(weight), weight) for half in _HALF):
+        # Rounding to half precision or fewer bits blurs the place, so there the nearer end is taken.
+        if 0.1 < lacking < 0.9 and not (
+            layer.packed or any(weight.to(half).to(weight).equal(weight) for half in _HALF)
+        ):
             raise ValueError(
                 f"plan: layer {name!r} holds only part of its training; inject it into the original model or the "
                 "merged one, or load the merged model's state_dict"
             )
         expected = original if lacking > 0.5 else expected
-    if not matches(weight, expected, _SAME_WEIGHT):
+    if not matches(weight, expected, _bitsandbytes.SAME_WEIGHT if layer.packed else _SAME_WEIGHT):
         raise ValueError(f"plan: it was made for another weight in layer {name!r}; decompose this model")
     return lacking > 0.5
 
@@ -165,23 +273,13 @@ def _refuse_offloaded(layers: Iterable[Layer]) -> None:
         )
 
 
-def _warn_of_rounding(originals: list[Tensor], merged: list[Tensor]) -> None:
-    pairs = [(old, new) for old, new in zip(originals, merged, strict=True) if old.dtype != new.dtype]
-    change = sum(float((new - old).square().sum()) for old, new in pairs)
-    lost = sum(float((new - new.to(old.dtype)).square().sum()) for old, new in pairs)
-    if lost > _LOSS_WORTH_A_WARNING**2 * change:
-        warnings.warn(
-            f"merge: rounding to {pairs[0][0].dtype} loses {(lost / change) ** 0.5:.0%} of what was trained. To keep "
-            "it, call model.float() before merge, or inject the returned plan into a float32 copy of the original",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def _remove(layer: Layer, adapter: Adapter) -> None:
-    detach(layer)
-    for parameter, trainable in zip((layer.parameter, layer.bias), adapter.was_trainable, strict=True):
-        if parameter is not None:
-            parameter.requires_grad_(trainable)
-    for parameter in adapter.thaw:
-        parameter.requires_grad_(True)
+def _remove(injected: list[tuple[Layer, Adapter]], records: list[Extras], keep_training: bool) -> None:
+    for layer, adapter in injected:
+        detach(layer)
+        for parameter, trainable in zip((layer.parameter, layer.bias), adapter.was_trainable, strict=True):
+            if parameter is not None:
+                parameter.requires_grad_(trainable)
+        for parameter in adapter.thaw:
+            parameter.requires_grad_(True)
+    for extras in records:
+        extras.release(keep_training)

@@ -13,7 +13,16 @@ _START = ("start b", "start a", "start fingerprint")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan:
-    """The result of `decompose`, and the input of `inject`. Everything is keyed by layer name."""
+    """The result of `decompose`, and the input of `inject`. Everything is keyed by layer name.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)), torch.randn(32, 8)
+        >>> plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), rank=2, select=["0"])
+        >>> plan
+        Plan(ranks={'0': 2}, 2 candidates, 0 skipped)
+    """
 
     scores: dict[str, float]
     """Each candidate's ASR, or its energy share with `select="energy"`. Lower is better."""
@@ -22,7 +31,7 @@ class Plan:
     factors: dict[str, tuple[Tensor, Tensor]]
     """B (d_out, r) and A (r, d_in) of each selected layer: float32, or float64 for a float64 weight."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """Why each remaining layer was no candidate."""
+    """Why each remaining layer or weight matrix was no candidate."""
     spectra: dict[str, Tensor] = field(default_factory=dict)
     """Each candidate's singular values of W Ĉ: float64 on the CPU, descending."""
     fingerprints: dict[str, Tensor] = field(default_factory=dict)
@@ -35,7 +44,14 @@ class Plan:
         return f"Plan(ranks={ranks}, {len(self.scores)} candidates, {len(self.skipped)} skipped)"
 
     def save(self, path: files.PathLike) -> None:
-        """Write one safetensors file, atomically."""
+        """Write one safetensors file, atomically.
+
+        Example:
+            >>> import tempfile
+            >>> import ckpd_fast as ckpd
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     ckpd.Plan(scores={"0": 1.5}, selected=[], factors={}).save(f"{folder}/plan.safetensors")
+        """
         # Scores can be infinite, which JSON cannot hold.
         tensors = {"scores": torch.tensor(list(self.scores.values()), dtype=torch.float64)}
         tensors |= files.prefixed("b", {name: b for name, (b, _) in self.factors.items()})
@@ -49,7 +65,16 @@ class Plan:
 
     @classmethod
     def load(cls, path: files.PathLike) -> "Plan":
-        """Read a file from `save` onto the CPU. `inject` moves each factor to its layer's device."""
+        """Read a file from `save` onto the CPU. `inject` moves each factor to its layer's device.
+
+        Example:
+            >>> import tempfile
+            >>> import ckpd_fast as ckpd
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     ckpd.Plan(scores={"0": 1.5}, selected=[], factors={}).save(f"{folder}/plan.safetensors")
+            ...     ckpd.Plan.load(f"{folder}/plan.safetensors").scores
+            {'0': 1.5}
+        """
 
         def build(header: Any, tensors: dict[str, Tensor]) -> "Plan":
             spectra = files.under("spectra", tensors)

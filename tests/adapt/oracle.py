@@ -69,3 +69,39 @@ def trained(model, x, scale=0.1, **options):
     for parameter in ckpd.adapter_parameters(model):
         parameter.data += scale * torch.randn_like(parameter)
     return plan
+
+
+@torch.no_grad()
+def outputs(model, x):
+    """Without gradients, as one tensor, for any of the tests' models."""
+    y = model(**x) if isinstance(x, dict) else model(x)
+    if hasattr(y, "start_logits"):
+        y = torch.stack([y.start_logits, y.end_logits])
+    return y if isinstance(y, torch.Tensor) else y[0]
+
+
+def train(model, x, steps=3, lr=0.02):
+    """A few steps of AdamW, whose weight decay moves even what has no gradient."""
+    optimizer = torch.optim.AdamW(ckpd.adapter_parameters(model), lr, weight_decay=0.5)
+    for _ in range(steps):
+        y = model(**x) if isinstance(x, dict) else model(x)
+        (y if isinstance(y, torch.Tensor) else y[0]).float().sin().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def checkpoint(folder, kind, auto="AutoModelForCausalLM", **options):
+    """Save a tiny random model of transformers, whose biases are not zero, and return its folder."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+    if kind == "t5":
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    tokens = {"vocab_size": 30, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0, "max_position_embeddings": 16}
+    config = transformers.AutoConfig.for_model(kind, **sizes | tokens | {"initializer_range": 0.2} | options)
+    model = getattr(transformers, auto).from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return folder

@@ -1,6 +1,7 @@
 """Every ordinary way to save, load or wrap an injected model keeps its training, or is refused with the remedy."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -121,3 +122,47 @@ def test_onnx_export(tmp_path, dynamo):
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model(x))
     assert_unchanged(model, before)
+
+
+def test_a_state_dict_has_each_weight_once():
+    model = mlp()
+    plain = sum(x.numel() for x in model.state_dict().values())
+    trained(model, torch.randn(20, 12))
+    assert sum(x.numel() for x in model.state_dict().values()) == plain + sum(
+        p.numel() for p in ckpd.adapter_parameters(model)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("keep_vars", [False, True])
+@pytest.mark.parametrize("onto", ["same plan", "other plan", "other weights"])
+def test_resuming_from_a_state_dict(dtype, keep_vars, onto):
+    model, x = mlp().to(dtype), torch.randn(20, 12, dtype=dtype)
+    resumed, original = mlp().to(dtype) if onto == "other weights" else copy.deepcopy(model), snapshot(model)
+    plan = trained(model, x, 0.03)
+    ckpd.inject(resumed, plan) if onto == "same plan" else trained(resumed, torch.randn_like(x))
+    resumed.load_state_dict(model.state_dict(keep_vars=keep_vars))
+    tolerance = 0 if onto == "same plan" or keep_vars else 2 * torch.finfo(dtype).eps
+    for index in (0, 2, 4):
+        torch.testing.assert_close(resumed[index].weight, model[index].weight, rtol=0, atol=tolerance)
+    if onto != "other weights":
+        ckpd.eject(resumed)
+        assert all(resumed[index].weight.equal(original[f"{index}.weight"]) for index in (0, 2, 4))
+
+
+def test_factors_that_are_loaded_without_their_weights_are_warned_of():
+    model = mlp()
+    trained(model, torch.randn(20, 12))
+    with pytest.warns(UserWarning, match="right only under the plan"):
+        model.load_state_dict({key: x for key, x in model.state_dict().items() if "_adapter" in key}, strict=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_while_disabled_is_an_ordinary_one(duplicate):
+    model, x = mlp(), torch.randn(20, 12)
+    trained(model, x)
+    with ckpd.disabled(model):
+        twin = duplicate(model)
+    assert twin(x).equal(model(x))
+    ckpd.merge(twin)
+    torch.testing.assert_close(twin(x), model(x))

@@ -1,5 +1,7 @@
 """Padded batches give the statistics of their sequences alone, or an error that points to `mask=`."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -91,3 +93,49 @@ def test_a_product_that_cannot_be_followed_is_named(product):
     assert "cannot follow" in ckpd.calibrate(Applies(product), [torch.randn(9, 6)]).skipped["child"]
     with pytest.raises(ValueError, match="layer 'child' cannot be adapted"):
         ckpd.calibrate(Applies(product), [torch.randn(9, 6)], ["child"])
+
+
+def bert(**options):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    return BertForSequenceClassification(BertConfig(vocab_size=30, **sizes, **options))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_feed_forward_in_chunks_leaves_padding_out_and_a_pooler_is_not_warned_of():
+    model, ids = bert(chunk_size_feed_forward=1), torch.randint(1, 30, (3, 5))
+    alone = ckpd.calibrate(model, [row[None, :length] for row, length in zip(ids, LENGTHS, strict=True)])
+    assert_same(ckpd.calibrate(model, [{"input_ids": ids, "attention_mask": KEEP.long()}]), alone)
+    assert model.bert.encoder.layer[0].chunk_size_feed_forward == 1
+
+
+class Routed(nn.Module):
+    """Gives some of its tokens to two layers, as a mixture of experts does."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.gate, self.up = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x, attention_mask):
+        chosen = self.shared(x).flatten(0, 1)[:7]
+        return self.gate(chosen) * self.up(chosen)
+
+
+def test_layers_that_no_mask_fits_are_named_once():
+    model, batch = Routed(), {"x": torch.randn(3, 5, 6), "attention_mask": KEEP}
+    with pytest.warns(UserWarning, match="no padding mask fits the input of 'gate', 'up', so") as caught:
+        ckpd.calibrate(model, [batch, batch])
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        ckpd.calibrate(model, [batch | {"attention_mask": torch.ones(3, 5)}])
+        ckpd.calibrate(model, [batch], mask=lambda _: {"shared": KEEP, "*": None})
+
+
+def test_switchs_experts_are_named():
+    from transformers import SwitchTransformersConfig, SwitchTransformersEncoderModel
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "num_sparse_encoder_layers": 1}
+    model = SwitchTransformersEncoderModel(SwitchTransformersConfig(vocab_size=30, num_experts=2, **sizes))
+    with pytest.warns(UserWarning, match=r"no padding mask fits the input of .*experts\.expert_\d\.wi"):
+        ckpd.calibrate(model, [{"input_ids": torch.randint(1, 30, (3, 5)), "attention_mask": KEEP.long()}])

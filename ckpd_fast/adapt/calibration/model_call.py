@@ -1,4 +1,4 @@
-"""One replay batch: how to call the model on it, and which rows of a layer's input belong to which image."""
+"""One calibration batch: how to call the model on it, and which rows of a layer's input belong to which image."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -37,6 +37,7 @@ class Caller:
         self._device = next(model.parameters()).device
         attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
         self._sequence_first = batch_dim == 1 or any(not attention.batch_first for attention in attentions)
+        self._warned_of: set[str] = set()
         self._encoder_decoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
     def batch(self, item: Any) -> Batch:
@@ -58,12 +59,14 @@ class Caller:
                 refuse_unnamed_mask(item, self._batch_dim)
             padding = Padding.found(named, sizes[0], self._batch_dim, self._encoder_decoder)
 
-        def run() -> object:
+        def run() -> None:
             if self._forward:
-                return self._forward(self._model, item)
-            if isinstance(inputs, Mapping):
-                return self._model(**{key: self._moved(value) for key, value in inputs.items()})
-            return self._model(self._moved(inputs))
+                self._forward(self._model, item)
+            elif isinstance(inputs, Mapping):
+                self._model(**{key: self._moved(value) for key, value in inputs.items()})
+            else:
+                self._model(self._moved(inputs))
+            self._warned_of |= padding.warn_of_unmasked(sizes[0], self._warned_of)
 
         return Batch(run, sizes[0], self._sequence_first, padding)
 

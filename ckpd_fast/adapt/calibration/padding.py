@@ -1,12 +1,15 @@
 """Which rows of a layer's input are padding, from the masks that a batch carries or that the caller gives."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ckpd_fast.adapt._arguments import listing
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
 """(images, tokens), true for the tokens that count; or one for each glob pattern over layer names."""
@@ -35,6 +38,8 @@ class Padding:
     ) -> None:
         self._candidates, self._by_pattern = candidates, by_pattern
         self._chosen: dict[torch.Size, Tensor | None] = {}
+        self._unmasked = Counter[str]()
+        """The number of rows that each layer has read in a shape that no mask fits."""
         self.used = False
 
     def __bool__(self) -> bool:
@@ -76,7 +81,26 @@ class Padding:
         return cls(list(masks.values()))
 
     def treats_alike(self, first: str, second: str) -> bool:
-        return self._named(first) is self._named(second)
+        """Whether layer `first` can share the sums that `second` has just taken of the same input."""
+        alike = self._named(first) is self._named(second)
+        if alike and second in self._unmasked:
+            self._unmasked[first] = self._unmasked[second]
+        return alike
+
+    def warn_of_unmasked(self, images: int, known: Collection[str]) -> set[str]:
+        """After the batch has run, name the layers that may have counted padding, unless they are `known` to."""
+        # A layer that reads one row for each image, such as a pooler, reads no padding.
+        names = [name for name, rows in self._unmasked.items() if rows != images and name not in known]
+        masks = [*self._candidates, *(self._by_pattern or {}).values()]
+        if not (names and any(mask is not None and not mask.all() for mask in masks)):
+            return set()
+        warnings.warn(
+            f"batches: no padding mask fits the input of {listing(names)}, so any padding that reaches them is "
+            "counted. Calibrate on batches without padding, such as single sequences. If they read none, let mask= "
+            "return a dict of patterns that gives them None",
+            stacklevel=1,
+        )
+        return set(names)
 
     def _named(self, name: str) -> Tensor | None:
         return next((mask for pattern, mask in (self._by_pattern or {}).items() if fnmatchcase(name, pattern)), None)
@@ -85,8 +109,11 @@ class Padding:
         """(images, rows, 1) bool: the rows of the layer's input `x`, arranged by image, that are left out."""
         shape = x.shape[:2]
         if self._by_pattern:
-            mask = self._named(name)
-            mask = mask != 0 if mask is not None and mask.shape == shape else None
+            if (mask := self._named(name)) is None:
+                return None
+            mask = mask != 0 if mask.shape == shape else None
+        elif not self._candidates:
+            return None
         else:
             if shape not in self._chosen:
                 first, *others = [mask for mask in self._candidates if mask.shape == shape] or [None]  # type: ignore[list-item]
@@ -97,8 +124,11 @@ class Padding:
                     )
                 self._chosen[shape] = first
             mask = self._chosen[shape]
-        self.used |= mask is not None
-        return None if mask is None else ~mask.to(x.device).unsqueeze(-1)
+        if mask is None:
+            self._unmasked[name] += shape.numel()
+            return None
+        self.used = True
+        return ~mask.to(x.device).unsqueeze(-1)
 
 
 def refuse_unnamed_mask(items: Sequence[Any], batch_dim: int) -> None:
