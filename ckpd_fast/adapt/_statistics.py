@@ -12,7 +12,9 @@ from ckpd_fast.adapt.calibration.few_rows import as_held, as_matrix
 
 _TENSOR_FIELDS = ("covariance", "cross", "mean_square", "magnitude", "fingerprints")
 _MOMENTS = ("rows", "mean", "variance")
-UNREACHED = "the replay never multiplied by its weight"
+UNREACHED = "calibration never multiplied by its weight"
+# Stored statistics may give that reason in these words.
+_ALSO_UNREACHED = "the replay never multiplied by its weight"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -20,6 +22,14 @@ class Statistics:
     """Input statistics of a model's linear layers, from `calibrate`. Tensors are float32 and keyed by layer name.
 
     With X the layer's input rows, C = XᵀX / images. A layer has either `covariance` or `cross`.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model = torch.nn.Linear(16, 16)
+        >>> first, second = (ckpd.calibrate(model, [torch.randn(8, 16)]) for _ in range(2))
+        >>> (first + second).images
+        16
     """
 
     layers: list[str]
@@ -91,7 +101,7 @@ class Statistics:
     def _check_alike(self, other: "Statistics") -> None:
         if self.scaling != other.scaling:
             raise ValueError(f"stats: one was taken with scaling={self.scaling!r}, the other with {other.scaling!r}")
-        for name in (name for name in self.layers if other.skipped.get(name) != UNREACHED):
+        for name in (name for name in self.layers if other.skipped.get(name) not in (UNREACHED, _ALSO_UNREACHED)):
             if name not in other.layers:
                 raise ValueError(f"stats: only one of them has the layer {name!r}; calibrate both on the same layers")
             ours, theirs = (

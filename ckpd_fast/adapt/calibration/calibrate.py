@@ -42,10 +42,13 @@ def calibrate(
     """Run `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
     The model, its modes and the global random state are left as they were. Sums are float32 under any autocast.
+    On a model from `quantize`, the pass runs in int8, which is faster and moves the factors by a tenth or two.
+    `skipped` in the result names every weight matrix that was passed over.
 
     Args:
         batches: Tensors, `(input, label)` pairs or keyword dicts, moved to the model's device one at a time. Rows
-            that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out.
+            that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out. A warning names
+            the layers that no mask fits.
         layers: Glob patterns over module names. By default, every linear layer but a language model's last.
         scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
         method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|, and for one of your own
@@ -56,6 +59,14 @@ def calibrate(
         mask: `mask(batch)` gives (images, tokens), true for the tokens that count, in place of the batch's own masks.
             For a model with several sequences it gives a dict from glob patterns over layer names to such masks.
         convolutions: Whether `Conv2d` layers count. By default they do for a pattern, or a model, with no linear layer.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 32))
+        >>> stats = ckpd.calibrate(model, torch.randn(64, 16).split(16))
+        >>> stats.images, tuple(stats.covariance["0"].shape)
+        (64, (16, 16))
     """
     with runtime.failing_together(distributed):
         check_choice("scaling", scaling, ("paper", "max"))
@@ -79,7 +90,7 @@ def calibrate(
             totals, images = _distributed.reduce_sums(totals, images, watched)
             unfollowed = {name: why for part in runtime.gather(unfollowed) for name, why in part.items()}
         if images == 0:
-            raise ValueError("batches: there are no images to replay")
+            raise ValueError("batches: there are no images")
         _check_finite(totals)
         fields = _means(totals, images, unfollowed)
         moments = from_sums(fields[MOMENTS])
@@ -88,7 +99,7 @@ def calibrate(
     skipped |= {name: UNREACHED for name in watched if name not in reached} | unfollowed
     refuse_named("layers", named, skipped)
     if not reached:
-        raise ValueError(f"model: the replay reached no layer that can be adapted: {skipped}")
+        raise ValueError(f"model: calibration reached no layer that can be adapted: {skipped}")
     held = fields["covariance"]
     return Statistics(
         layers=reached,

@@ -35,11 +35,14 @@ def measure(x: Tensor, padding: Tensor | None) -> Moments:
     # A CPU's `var_mean` is not vectorised, and no device's takes a mask.
     divisor = rows.clamp_min(1)
     mean = x.sum(0, dtype=torch.float32) / divisor
-    step, squares = max(1, _PIECE // len(mean)) if x.is_cpu else len(x), []
+    step = max(1, min(len(x), _PIECE // len(mean)) if x.is_cpu else len(x))
+    squares = mean.new_zeros(step, len(mean))
     for start in range(0, len(x), step):
         centred = x[start : start + step] - mean
-        squares.append((centred if kept is None else centred.mul_(kept[start : start + step])).square_().sum(0))
-    return Moments(rows, mean, torch.stack(squares).sum(0) / divisor)
+        if kept is not None:
+            centred *= kept[start : start + step]
+        squares[: len(centred)].addcmul_(centred, centred)
+    return Moments(rows, mean, squares.sum(0) / divisor)
 
 
 def to_sums(found: list[Moments]) -> Iterator[tuple[int, Tensor]]:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ckpd_fast import ops
 from ckpd_fast.adapt._layers import Layer
+from ckpd_fast.adapt.calibration.rounded import ran_in_int8
 from ckpd_fast.adapt.calibration.sums import Sums, version_of
 from ckpd_fast.ops.gemm import linear
 
@@ -165,7 +166,8 @@ class Observer(TorchFunctionMode):
             return y
         # The bias goes on afterwards: subtracting it from the output would cancel the digits of a small product.
         y = apply(x, weight, None)
-        self._sums.add_product(name, x, y if weight.shape == whole.shape else linear(x, whole), sequence_first)
+        rounded = apply is not linear and ran_in_int8()
+        self._sums.add_product(name, x, y if weight.shape == whole.shape else linear(x, whole), sequence_first, rounded)
         return y if bias is None else y.add_(bias)
 
     def _attention(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:

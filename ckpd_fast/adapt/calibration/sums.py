@@ -8,6 +8,7 @@ from torch import Tensor
 from ckpd_fast.adapt.calibration.few_rows import are_few, joined
 from ckpd_fast.adapt.calibration.model_call import Batch
 from ckpd_fast.adapt.calibration.moments import Moments, measure, to_sums
+from ckpd_fast.adapt.calibration.rounded import accumulate_rounded
 from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
 
 Key = tuple[str, tuple[str, ...]]
@@ -65,8 +66,8 @@ class Sums:
             accumulate_covariance(covariance, rows, scale=scale)
         self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, readers)
 
-    def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool) -> None:
-        """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias."""
+    def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool, rounded: bool = False) -> None:
+        """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias, `rounded` if it was in int8."""
         self._settle()
         rows, scale = self._rows([name], x, y.dtype, sequence_first)
         outputs = y.reshape(len(rows), -1) if rows.ndim == 2 else self.batch.by_image(y, sequence_first)
@@ -74,7 +75,8 @@ class Sums:
         if cross not in self.totals:
             self.totals[cross] = x.new_zeros(y.shape[-1], x.shape[-1], dtype=torch.float32)
             self.totals[squares] = x.new_zeros((), dtype=torch.float32)
-        accumulate_cross(self.totals[cross], self.totals[squares], outputs.to(rows.dtype), rows, scale=scale)
+        accumulate = accumulate_rounded if rounded else accumulate_cross
+        accumulate(self.totals[cross], self.totals[squares], outputs.to(rows.dtype), rows, scale=scale)
         self._add([name], self._extras(rows, scale))
 
     def flush(self) -> None:

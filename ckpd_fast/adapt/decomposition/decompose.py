@@ -54,7 +54,8 @@ def decompose(
             to learn that task fast. Scores and the choice of layers are the same in both.
 
     Example:
-        >>> import torch, ckpd_fast as ckpd
+        >>> import torch
+        >>> import ckpd_fast as ckpd
         >>> model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 8))
         >>> stats = ckpd.calibrate(model, [torch.randn(64, 16)])
         >>> plan = ckpd.decompose(model, stats, rank=4, select=["0"])
