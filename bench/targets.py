@@ -9,6 +9,7 @@ TARGETS = {
     "replay+decomposition": "Calibration and decomposition, factors for 6 of 48 layers",
     "equal work": "Calibration and decomposition, factors for all 48",
     "replay+decomposition bf16": "The same for 6, both calibrating in bf16",
+    "replay+decomposition int8": "The same for 6, ours calibrating in int8",
     "decomposition loop": "Decomposition alone, factors for 6",
     "decomposition equal work": "Decomposition alone, factors for all 48",
     "decomposition ms": "Time of the decomposition",
