@@ -54,7 +54,7 @@ def leads_back(link: Path) -> bool:
     if back := target is not None and any(
         parent.resolve().is_relative_to(target) for parent in link.absolute().parents
     ):
-        warnings.warn(f"{link} is a link to a folder that holds it, and is passed over", stacklevel=1)
+        warnings.warn(f"{link} is a link to a folder that holds it, and is skipped", stacklevel=1)
     return back
 
 
@@ -87,7 +87,7 @@ def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> Iterato
     yield from walk(folder)
     if others:
         more = f", as are {len(others) - 1:,} more files in {folder}" if others[1:] else ""
-        warnings.warn(f"{others[0]} is in no image format by its suffix, and is passed over{more}", stacklevel=1)
+        warnings.warn(f"{others[0]} does not have an image suffix, and is skipped{more}", stacklevel=1)
 
 
 def _subfolders(folder: Path) -> list[Path]:

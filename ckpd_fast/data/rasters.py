@@ -92,7 +92,7 @@ class _PillowRaster(Raster):
         try:
             return self._image.getexif().get(ExifTags.Base.Orientation)
         except Exception:  # Pillow's parser raises all kinds of errors
-            self._note("its EXIF data is malformed, so it is read as it lies")
+            self._note("its EXIF data is malformed, so it is read without rotation")
             return 1
 
 
@@ -175,7 +175,7 @@ def opened(source: Any, note: Note) -> Iterator[Raster]:
             yield raster
     else:
         if hasattr(source, "tag_v2") and not tiff_forms.suits_pillow(source.tag_v2, loaded=True):
-            raise ValueError("Pillow misreads this form of TIFF; pass its path, or the image before it is loaded")
+            raise ValueError("Pillow misreads this form of TIFF; pass the file's path")
         yield _PillowRaster(source, b"", note)
 
 

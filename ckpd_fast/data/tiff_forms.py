@@ -1,7 +1,7 @@
 """Which forms of TIFF each library is known to read correctly. Both misread some others without an error."""
 
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any
 
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
@@ -12,7 +12,7 @@ _UNSIGNED, _FLOAT = 1, 3
 _ALPHA = ((1,), (2,))
 
 
-def read_tags(file: BinaryIO) -> Any:
+def read_tags(file: Any) -> Any:
     """Of the first page, for a file that Pillow cannot open as an image."""
     file.seek(0)
     header = file.read(16).ljust(16, b"\0")

@@ -76,7 +76,7 @@ def test_every_layout_of_a_tiff(tmp_path, form, dtype):
 def test_a_tiff_that_pillow_has_already_misread_is_refused(tmp_path):
     tifffile.imwrite(tmp_path / "x.tif", deep(GREY, "u2"), photometric="miniswhite")
     (image := Image.open(tmp_path / "x.tif")).load()
-    with pytest.raises(ValueError, match="pass its path"):
+    with pytest.raises(ValueError, match="pass the file's path"):
         decode(image)
 
 

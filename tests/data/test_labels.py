@@ -102,5 +102,5 @@ def test_a_folder_too_high_and_files_that_are_passed_over_are_named(tmp_path):
         class_folders(tmp_path)
     for name in ("1.cr3", "2.dcm", "labels.txt"):
         (root / "a" / name).touch()
-    with pytest.warns(UserWarning, match=r"1\.cr3 .* is passed over, as are 1 more"):
+    with pytest.warns(UserWarning, match=r"1\.cr3 .* is skipped, as are 1 more"):
         assert len(class_folders(root)) == 2

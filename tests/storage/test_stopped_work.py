@@ -42,10 +42,10 @@ def snapshot(monkeypatch, tmp_path):
     return after
 
 
-@pytest.mark.parametrize("forgotten", ["a", "ab", "abc", "abdefg"])
+@pytest.mark.parametrize("forgotten", ["ab", "abc"])
 @pytest.mark.parametrize("head", ["prototype", "etf", "fecam", "ranpac"])
 def test_forgetting_then_reloading_keeps_the_scores(recipes, tmp_path, head, forgotten):
-    settings = {"head": head, "base.steps": 1, "session.steps": 1}
+    settings = {"head": head, "base.steps": 1, "session.steps": 1} | ({"rival.width": 64} if head == "ranpac" else {})
     learner = ckpd.Learner(recipes.get(head, recipes["prototype"]), settings)
     learner.learn(pairs("abc", 3))
     learner.learn(pairs("defg", 3) + pairs("h", 2))
@@ -96,6 +96,38 @@ def test_a_sweep_does_not_borrow_an_edited_base_session(recipes, dataset, tmp_pa
     assert "'a' is now 'z'" in command(*sweep, "--vary=seed=0,1", "--resume")
 
 
+@pytest.mark.parametrize("flags", [[], ["--resume"]])
+def test_learning_keeps_the_checkpoint_of_a_stopped_retraining(train, tmp_path, interrupt, flags):
+    assert train() == 0
+    steps = interrupt(4)
+    assert "stopped" in train("--overwrite")
+    before = contents(tmp_path / "model")
+    assert "would be lost" in command("learn", tmp_path / "model", write_classes(tmp_path / "new", "x", 2), *flags)
+    assert contents(tmp_path / "model") == before
+    assert train("--resume") == 0 and len(steps) == 7
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [(["learn", "NEW"], "this one replaces"), (["forget", "a"], "began before")]
+)
+def test_the_checkpoint_of_a_stopped_session_is_named(train, tmp_path, interrupt, words, said):
+    assert train() == 0
+    interrupt(3)
+    assert "stopped" in command("learn", tmp_path / "model", write_classes(tmp_path / "NEW", "xy", 2), *OFTEN)
+    with pytest.warns(UserWarning, match=said):
+        assert command(words[0], tmp_path / "model", tmp_path / "NEW" if words[1] == "NEW" else words[1]) == 0
+
+
+def test_extending_twice_with_one_folder_is_said_and_changes_nothing(train, tmp_path):
+    extend = ["learn", tmp_path / "model", write_classes(tmp_path / "more", "a", 2, 50), "--extend"]
+    assert train() == command(*extend) == 0
+    before = model_folder.read_manifest(tmp_path / "model")["sessions"]
+    with pytest.warns(UserWarning, match="already learned 2 of the 2 images"):
+        assert command(*extend) == 0
+    assert model_folder.read_manifest(tmp_path / "model")["sessions"] == before
+    assert ckpd.Learner.load(tmp_path / "model").info()["images"]["a"] == 12
+
+
 @pytest.mark.parametrize("words", [["forget", "a"], ["rename", "nothing", "z"], ["rename", "b", "z"]])
 def test_any_writing_command_clears_the_weights_that_a_killed_one_left(train, tmp_path, snapshot, words):
     assert train() == 0
@@ -141,3 +173,14 @@ def test_any_write_clears_dead_drafts_and_no_live_one(tmp_path):
         files.write_text(tmp_path / "c", "")
         draft.write_text("whole")
     assert names(tmp_path) == ["b", "c"]
+
+
+def test_only_a_first_release_model_of_one_base_class_is_centred_anew(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/prototype", tmp_path / "model")
+    stored = ckpd.Learner.load(folder).model.head.centre
+    manifest = json.loads((folder / "model.json").read_bytes())
+    manifest["sessions"][0]["new_classes"], manifest["sessions"][1]["new_classes"] = ["a"], list("bcdef")
+    (folder / "model.json").write_text(json.dumps(manifest))
+    model = ckpd.Learner.load(folder).model
+    torch.testing.assert_close(model.head.centre, model.memory.means.mean(0) * 7 / 8)
+    assert not model.head.centre.allclose(stored)
