@@ -42,10 +42,9 @@ def inject(
     Args:
         dropout: In train mode, the share of A's input that is dropped.
         freeze: Stop every other parameter from training too, except those of `train` and `tokens`.
-        train: Glob patterns for modules or parameters that train whole, and that `save_adapter` saves. With `freeze`,
-            the default is a head that the checkpoint of a transformers or timm model lacked.
-        tokens: The ids of tokens whose rows of the embedding table and of the output layer train, and are saved. With
-            `freeze`, the default is those that `resize_token_embeddings` added.
+        train: Glob patterns for modules or parameters that train whole, and that `save_adapter` saves. `"new"` takes
+            the head that the checkpoint of a transformers or timm model lacked, and any added tokens.
+        tokens: The ids of tokens whose rows of the embedding table and of the output layer train, and are saved.
 
     Example:
         >>> import torch
@@ -62,7 +61,7 @@ def inject(
     with torch.inference_mode(False):
         adapters = make_adapters(layers, plan, dropout)
         if adapters:
-            install(model, adapters, freeze, choose_extras(model, layers.values(), freeze, train, tokens))
+            install(model, adapters, freeze, choose_extras(model, layers.values(), train, tokens))
 
 
 def check_injectable(model: nn.Module, dropout: float) -> None:

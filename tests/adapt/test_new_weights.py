@@ -14,6 +14,7 @@ from tests.adapt.oracle import assert_unchanged, checkpoint, mlp, outputs, snaps
 
 IDS = torch.arange(60).view(5, 12) * 7 % 33 + 1
 OLD_IDS = IDS % 29 + 1
+NEW = {"freeze": True, "train": "new"}
 
 
 def resized(folder):
@@ -39,7 +40,7 @@ def make(request, tmp_path):
 def test_new_tokens_train_and_old_ones_do_not(tmp_path, tied, dtype):
     model = resized(checkpoint(tmp_path / "base", "llama", tie_word_embeddings=tied)).to(dtype)
     before = snapshot(model)
-    trained(model, IDS, 0.0, freeze=True)
+    trained(model, IDS, 0.0, **NEW)
     assert {p for p in model.parameters() if p.requires_grad} == set(ckpd.adapter_parameters(model))
     train(model, IDS)
     ckpd.save_adapter(model, tmp_path)
@@ -64,7 +65,7 @@ def test_trained_rows_get_the_gradient_of_the_whole_table(tmp_path):
 def test_disabled_copied_and_ejected(tmp_path, make):
     model, ids = make()
     before, start = snapshot(model), outputs(model, ids)
-    trained(model, ids, freeze=True)
+    trained(model, ids, **NEW)
     assert trainable(model)
     after = outputs(model, ids)
     with ckpd.disabled(model):
@@ -85,10 +86,19 @@ def test_disabled_copied_and_ejected(tmp_path, make):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+def test_freeze_alone_trains_only_the_adapters_and_new_weights_still_travel(tmp_path, make):
+    (model, ids), (loaded, _) = make(), make()
+    plan = trained(model, ids, freeze=True)
+    assert not trainable(model) and len(ckpd.adapter_parameters(model)) == 2 * len(plan.selected)
+    ckpd.save_adapter(model, tmp_path)
+    ckpd.load_adapter(loaded, tmp_path)
+    torch.testing.assert_close(outputs(loaded, ids), outputs(model, ids), rtol=0, atol=1e-4)
+
+
 def test_save_pretrained_and_resuming(tmp_path, make):
     (model, ids), (resumed, _) = make(), make()
     plain = len(list(model.parameters()))
-    ckpd.inject(resumed, trained(model, ids, freeze=True), freeze=True)
+    ckpd.inject(resumed, trained(model, ids, **NEW), **NEW)
     model.save_pretrained(tmp_path / "saved")
     state = load_file(tmp_path / "saved" / "model.safetensors")
     assert sum(".weight_" not in key for key in state) == plain
@@ -99,7 +109,7 @@ def test_save_pretrained_and_resuming(tmp_path, make):
 
 def test_compiled_tokens_and_heads_get_their_gradients(make):
     model, ids = make()
-    trained(model, ids, freeze=True)
+    trained(model, ids, **NEW)
     last = ckpd.adapter_parameters(model)[-1]
     found = [
         torch.autograd.grad(each(ids).logits.sin().sum(), last)
@@ -112,7 +122,7 @@ def test_tying_again_and_offloading_keep_the_training(make):
     from accelerate import cpu_offload
 
     model, ids = make()
-    trained(model, ids, freeze=True)
+    trained(model, ids, **NEW)
     expected, count = outputs(model, ids), len(list(model.parameters()))
     model.tie_weights()
     assert outputs(model, ids).equal(expected) and len(list(model.parameters())) == count
@@ -121,7 +131,8 @@ def test_tying_again_and_offloading_keep_the_training(make):
         torch.testing.assert_close(outputs(model, ids), expected, rtol=0, atol=1e-4)
 
 
-def test_only_a_head_that_the_checkpoint_lacks_trains_by_default(tmp_path):
+@pytest.mark.filterwarnings("ignore:train. found no new head")
+def test_only_a_head_that_the_checkpoint_lacks_is_new(tmp_path):
     masked = checkpoint(tmp_path / "masked", "bert", "AutoModelForMaskedLM")
     tuned = checkpoint(tmp_path / "tuned", "bert", "AutoModelForSequenceClassification")
     load, head = AutoModelForSequenceClassification.from_pretrained, {"classifier.weight", "classifier.bias"}
@@ -134,10 +145,10 @@ def test_only_a_head_that_the_checkpoint_lacks_trains_by_default(tmp_path):
         (replaced, {}, head),
         (load(tuned), {}, set()),
         (copy.deepcopy(load(tuned)), {}, set()),
-        (load(masked).requires_grad_(False), {}, set()),
+        (load(masked).requires_grad_(False), {}, head),
         (load(masked), {"train": []}, set()),
     ]:
-        trained(model, OLD_IDS, freeze=True, **options)
+        trained(model, OLD_IDS, **NEW | options)
         assert trainable(model) == expected
 
 
@@ -178,7 +189,7 @@ def test_a_new_head_of_timm_trains():
     import timm
 
     model = timm.create_model("test_vit", num_classes=5, depth=1, img_size=32)
-    trained(model, torch.randn(2, 3, 32, 32), freeze=True)
+    trained(model, torch.randn(2, 3, 32, 32), **NEW)
     assert trainable(model) == {"head.weight", "head.bias"}
 
 
@@ -194,7 +205,7 @@ def test_a_weight_that_did_not_travel_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train": "lm_head"}, "train: expected a list"),
+        ({"train": "lm_head"}, "train: expected .new. or a list"),
         ({"train": ["lm_head", "hed"]}, "'hed' matches no parameter"),
         ({"train": ["*norm"], "tokens": [30]}, "no id 30"),
         ({"tokens": ["<new>"]}, "tokens: expected a list"),

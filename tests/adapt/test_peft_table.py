@@ -101,6 +101,7 @@ TO_PEFT = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:train. found no new head")
 @pytest.mark.parametrize(("name", "tokens", "options"), TO_PEFT, ids=str)
 def test_to_peft(tmp_path, fresh, name, tokens, options):
     model, x, options = fresh(name, tokens), inputs(name, tokens), dict(options)
@@ -108,7 +109,7 @@ def test_to_peft(tmp_path, fresh, name, tokens, options):
         x = {"input_ids": IDS % tokens}
     before = outputs(model, x)
     stats = ckpd.calibrate(model, [x], options.pop("layers", None))
-    ckpd.inject(model, ckpd.decompose(model, stats, 4, None), freeze=True, **options)
+    ckpd.inject(model, ckpd.decompose(model, stats, 4, None), freeze=True, **{"train": "new"} | options)
     train(model, x)
     expected = outputs(model, x)
     assert (expected - before).abs().max() > 1e-2

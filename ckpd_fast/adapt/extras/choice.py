@@ -1,5 +1,6 @@
 """The `train` and `tokens` arguments of `inject`: which weights train beside the adapters."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
@@ -14,33 +15,34 @@ from ckpd_fast.adapt._subclass import base_parameters
 from ckpd_fast.adapt.extras.new_weights import new_heads, new_tokens, token_tables, vocabulary
 from ckpd_fast.adapt.extras.record import Extras, held
 
+NEW = "new"
+
 
 def choose_extras(
     model: nn.Module,
     adapted: Collection[Layer],
-    freeze: bool,
     train: Sequence[str] | None,
     tokens: Sequence[int] | None,
 ) -> Extras:
-    """Both arguments are checked before the model is changed. Without `freeze`, new weights train as any others do."""
+    """Both arguments are checked before the model is changed."""
     extras, parameters = Extras(), base_parameters(model, aliases=True)
-    if train is not None:
-        names = _matched(model, train)
-    else:
-        names = [name for name in new_heads(model) if parameters[name].requires_grad] if freeze else []
+    new = train == NEW
+    names = list(new_heads(model)) if new else _matched(model, [] if train is None else train)
     taken = {id(layer.parameter) for layer in adapted}
     names = [name for name in names if id(parameters[name]) not in taken]
     taken |= {id(parameters[name]) for name in names}
 
     tables = defaultdict(list)
-    if tokens is not None or freeze:
+    if tokens is not None or new:
         for module in token_tables(model).values():
             table = held(module, "weight")
             usable = table is not None and not table.is_meta and not bits_of(type(module))
-            if usable and id(table) not in taken and (tokens is not None or table.requires_grad):
+            if usable and id(table) not in taken:
                 tables[id(table)].append(module)
     rows = _checked(model, tokens) if tokens is not None else new_tokens(model) if tables else []
 
+    if new and not (names or rows):
+        warnings.warn('train: found no new head or tokens; name what should train, as in train=["fc"]', stacklevel=3)
     for name in names:
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
@@ -57,7 +59,7 @@ def choose_extras(
 def _matched(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     """The parameters whose name, or the name of a module around them, matches a pattern."""
     if isinstance(patterns, str) or not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
-        raise TypeError(f"train: expected a list of glob patterns, got {patterns!r}")
+        raise TypeError(f"train: expected {NEW!r} or a list of glob patterns, got {patterns!r}")
     packed = {id(module.weight) for module in model.modules() if bits_of(type(module))}
     parameters = {
         name: parameter
