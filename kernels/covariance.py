@@ -24,6 +24,8 @@ _ROWS_PER_PARTIAL = 256
 _ROWS_PER_STEP = 64
 # A tensor core's accumulator rounds toward zero, so a long sum in it comes out low. It is emptied this often.
 _ROWS_PER_FLUSH = 512
+_MOST_VALUES_IN_PARTS = 1 << 26  # at a time, which is 400 MB
+_MOST_ROWS = 1 << 30  # in one launch, which counts them in 32 bits
 
 
 @triton.jit
@@ -32,9 +34,9 @@ def _leading_bits(values: tensor) -> tensor:
     return (values.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["n_rows", "rows_per_image"])
+@triton.jit(do_not_specialize=["n_rows"])
 def parts_kernel(
-    parts: tensor, x: tensor, scale: tensor, n_rows: tensor, rows_per_image: tensor, width: tensor,
+    parts: tensor, x: tensor, scale: tensor, n_rows: tensor, width: tensor,
     stride_x_row: tensor, stride_x_column: tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -43,7 +45,7 @@ def parts_kernel(
     rows, columns = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
     rest = load(x, stride_x_row, stride_x_column, rows, columns, n_rows, width).to(tl.float32)
     if scale is not None:
-        rest *= tl.load(scale + rows // rows_per_image, rows < n_rows, other=0.0)[:, None]
+        rest *= tl.load(scale + rows, rows < n_rows, other=0.0)[:, None]
     inside = (rows[:, None] < n_rows) & (columns[None, :] < width)
     for index in tl.static_range(3):
         part = _leading_bits(rest)
@@ -142,16 +144,24 @@ def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: T
 
     Without `sumsq`, `y` must be `x`, and only one triangle of tiles is computed.
     """
-    symmetric, n_rows = sumsq is None, x.shape[0]
+    n_rows = x.shape[0]
+    by_row = None if scale is None else scale.repeat_interleave(n_rows // len(scale))
     if sumsq is not None:
         norms = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
-        norms = norms if scale is None else norms.view(len(scale), -1) * scale[:, None]
-        sumsq += norms.square().sum()
-    products = 1 if scale is None and x.dtype == y.dtype != torch.float32 else 6
-    if products > 1:
-        x = _in_parts(x, scale)
-        y = x if symmetric else _in_parts(y, scale)
-    plan = _plan(x.device, n_rows, out.shape, out.stride(), y.stride(), x.stride(), symmetric, products)
+        sumsq += (norms if by_row is None else norms * by_row).square().sum()
+    if scale is None and x.dtype == y.dtype != torch.float32 and n_rows <= _MOST_ROWS:
+        _add_product(out, y, x, sumsq is None, products=1)
+        return
+    at_a_time = max(_MOST_VALUES_IN_PARTS // max(out.shape), 1)
+    for first in range(0, n_rows, at_a_time):
+        rows = slice(first, first + at_a_time)
+        factors = None if by_row is None else by_row[rows]
+        right = _in_parts(x[rows], factors)
+        _add_product(out, right if sumsq is None else _in_parts(y[rows], factors), right, sumsq is None, products=6)
+
+
+def _add_product(out: Tensor, y: Tensor, x: Tensor, symmetric: bool, products: int) -> None:
+    plan = _plan(x.device, x.shape[0], out.shape, out.stride(), y.stride(), x.stride(), symmetric, products)
     partial = out.new_empty(plan.partial_floats)
     plan.product(out=out, partial=partial, y=y, x=x)
     if plan.reduce:
@@ -162,17 +172,16 @@ def _in_parts(x: Tensor, scale: Tensor | None) -> Tensor:
     # The interpreter gets bf16 wrong, and fp32 holds the same values.
     dtype = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
     parts = x.new_empty(x.shape[0], 3 * x.shape[1], dtype=dtype)
-    launch = _parts_launch(x.device, x.shape, x.stride(), 1 if scale is None else len(scale))
-    launch(parts=parts, x=x, scale=None if scale is None else scale.contiguous())
+    _parts_launch(x.device, x.shape, x.stride())(parts=parts, x=x, scale=scale)
     return parts
 
 
 @lru_cache(256)
-def _parts_launch(device: torch.device, shape: torch.Size, of_x: tuple[int, ...], images: int) -> Launch:
+def _parts_launch(device: torch.device, shape: torch.Size, of_x: tuple[int, ...]) -> Launch:
     (n_rows, width), rows, columns = shape, 32, 128
     return Launch(
         parts_kernel, (triton.cdiv(n_rows, rows) * triton.cdiv(width, columns),),
-        n_rows=n_rows, rows_per_image=n_rows // images, width=width, **strides("x", of_x), ROWS=rows, COLUMNS=columns,
+        n_rows=n_rows, width=width, **strides("x", of_x), ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
 
 

@@ -57,7 +57,9 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
 @pytest.mark.parametrize("op", selfcheck.OPS)
 def test_every_available_backend_passes_its_check(device, op):
     checks = [check for check in selfcheck.check_all(op, device) if check.available]
-    assert len({check.backend for check in checks}) > 1 and all(check.passed for check in checks), checks
+    # On a GPU, attention and GELU are left to PyTorch.
+    least = 1 if device.type == "cuda" and op in ("attention", "gelu") else 2
+    assert len({check.backend for check in checks}) >= least and all(check.passed for check in checks), checks
 
 
 @pytest.mark.parametrize("fault", [lambda out: 1.01 * out, lambda out: 1 / 0])

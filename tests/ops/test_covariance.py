@@ -80,6 +80,11 @@ def test_triton_with_a_whole_wave_of_tiles_and_some_left_over(triton_device, mon
     check(triton_device, "triton", (1, 1100, 300), torch.float16, "dense", False)
 
 
+def test_triton_with_more_rows_than_are_cut_into_parts_at_a_time(triton_device, monkeypatch):
+    monkeypatch.setattr("ckpd_fast.kernels.covariance._MOST_VALUES_IN_PARTS", 9 * 50)
+    check(triton_device, "triton", (3, 40, 9), torch.float32, "dense", True)
+
+
 def test_reference(device):
     check(device, "reference", (3, 20, 9), torch.float32, "dense", True)
 

@@ -105,8 +105,8 @@ def _patch_triton():
 
     run = InterpretedFunction.run
 
-    def launch(kernel, *args, **kwargs):
-        stream.launch(kernel.fn.__name__, lambda: run(kernel, *on_host(args), **on_host(kwargs)))
+    def launch(kernel, *args, grid, **kwargs):
+        stream.launch(kernel.fn.__name__, lambda: run(kernel, *on_host(args), grid=grid, **on_host(kwargs)))
 
     InterpretedFunction.run = launch
 
