@@ -1,4 +1,4 @@
-"""Replay and decomposition of ViT-B/16: 48 layers, 60 images, r = 128, K = 6.
+"""Calibration and decomposition of ViT-B/16: 48 layers, 60 images, r = 128, K = 6.
 
 The full form uses the real weights and checks every layer. With HF_HUB_OFFLINE set, and in the quick form, random
 weights with the real spectra stand in. The quick form on a CPU takes two blocks and six images.
@@ -9,6 +9,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -85,14 +86,27 @@ def worst_error(work, plan, whole=False):
     return max(errors)
 
 
-def replay(work, precision="fp32", repeat=1):
+def calibrate(work, precision="fp32", repeat=1):
     with autocast(precision, work.images.device):
         return ckpd.calibrate(work.model, work.batches * repeat)
 
 
+class Rounded(NamedTuple):
+    plan: ckpd.Plan
+
+
+def in_int8(work):
+    """From the plain model, and back to it. One image gives the scales, and small batches stay in the cache."""
+    ckpd.quantize(work.model, ckpd.calibrate(work.model, [work.images[:1]]))
+    try:
+        return Rounded(ckpd.decompose(work.model, ckpd.calibrate(work.model, work.images.split(4)), RANK, TOP_K))
+    finally:
+        ckpd.dequantize(work.model)
+
+
 @pytest.fixture(scope="module")
 def stats(work):
-    return replay(work)
+    return calibrate(work)
 
 
 def test_exactness_and_size(figure, work, stats):
@@ -102,45 +116,6 @@ def test_exactness_and_size(figure, work, stats):
     figure("Largest relative error of ASR", asr_error, "")
     figure("Size of the statistics", stats.nbytes / 1e6, "MB", work.target("statistics MB"))
     assert error < 5e-3 and asr_error < 0.01
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_against_peft(compare, device, work, precision):
-    """PEFT finds every layer's vectors. We need those of six, so the equal work is timed as well."""
-    if precision == "bf16" and not has_fast_bf16(device):
-        pytest.skip("no bf16 in this device's hardware")
-
-    def ours(top_k):
-        return lambda: ckpd.decompose(work.model, replay(work, precision), RANK, top_k)
-
-    def theirs(layers, images):
-        corda = Corda(work.model, layers, RANK)
-        # As for us, only the model runs under autocast.
-        corda.model.forward = autocast(precision, device)(corda.model.forward)
-        return partial(corda.preprocess, images)
-
-    def bf16_error(plan):
-        """Without a gap in the spectrum, as in random weights, rounding alone decides which components come last."""
-        best = plan.selected[:TOP_K]
-        assert all(plan.scores[name] == pytest.approx(work.exact[name][1], rel=0.01) for name in best)
-        return worst_error(work, replace(plan, factors={name: plan.factors[name] for name in best})) if work.real else 0
-
-    peer, target = "not installed", "replay+decomposition" + " bf16" * (precision == "bf16")
-    if importlib.util.find_spec("peft"):
-        # One block has every shape.
-        peer = Peer(theirs(work.layers, work.images), work.target(target), theirs(work.layers[:4], work.images[:2]))
-    compare(
-        f"Replay and decomposition, {precision}: {work.label}",
-        ours=ours(TOP_K),
-        also={
-            "ours, vectors for every layer": Peer(
-                ours(None), work.target("equal work") if precision == "fp32" else None
-            )
-        },
-        error=partial(worst_error, work) if precision == "fp32" else bf16_error,
-        tolerance=5e-3 if precision == "fp32" else 3e-2,
-        peers={"PEFT preprocess_corda": peer},
-    )
 
 
 def test_decomposition(compare, figure, device, work, stats):
@@ -177,27 +152,75 @@ def test_decomposition(compare, figure, device, work, stats):
         figure("Decomposition alone", record["ours"]["seconds"] * 1e3, "ms", "decomposition ms")
 
 
-def test_replay(compare, device, work):
+def test_calibration(compare, device, work):
     def forward():
         for batch in work.batches:
             work.model(batch)
 
     compare(
-        f"Replay, fp32: {work.label}",
-        ours=lambda: replay(work),
+        f"Calibration, fp32: {work.label}",
+        ours=lambda: calibrate(work),
         error=lambda stats: worst_error(work, ckpd.decompose(work.model, stats, RANK, TOP_K)),
         tolerance=5e-3,
         peers={"forward": Peer(forward, work.target("replay"))},
     )
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_against_peft(compare, figure, device, work, precision):
+    """PEFT finds every layer's vectors. We need those of six, so the equal work is timed as well."""
+    if precision == "bf16" and not has_fast_bf16(device):
+        pytest.skip("no bf16 in this device's hardware")
+
+    def ours(top_k):
+        return lambda: ckpd.decompose(work.model, calibrate(work, precision), RANK, top_k)
+
+    def theirs(layers, images):
+        corda = Corda(work.model, layers, RANK)
+        # As for us, only the model runs under autocast.
+        corda.model.forward = autocast(precision, device)(corda.model.forward)
+        return partial(corda.preprocess, images)
+
+    def fp32_error(result):
+        if not isinstance(result, Rounded):
+            return worst_error(work, result)
+        # BA has no bound in int8. It is reported, and the choice of layers is what must hold.
+        figure("Largest relative error of BA after calibration in int8", worst_error(work, result.plan, whole=True), "")
+        best = sorted(work.layers, key=lambda name: work.exact[name][1])[:TOP_K]
+        return 0 if set(result.plan.selected) == set(best) else 1
+
+    def bf16_error(plan):
+        """Without a gap in the spectrum, as in random weights, rounding alone decides which components come last."""
+        best = plan.selected[:TOP_K]
+        assert all(plan.scores[name] == pytest.approx(work.exact[name][1], rel=0.01) for name in best)
+        return worst_error(work, replace(plan, factors={name: plan.factors[name] for name in best})) if work.real else 0
+
+    peer, target = "not installed", "replay+decomposition" + " bf16" * (precision == "bf16")
+    if importlib.util.find_spec("peft"):
+        # One block has every shape.
+        peer = Peer(theirs(work.layers, work.images), work.target(target), theirs(work.layers[:4], work.images[:2]))
+    also = {
+        "ours, vectors for every layer": Peer(ours(None), work.target("equal work") if precision == "fp32" else None)
+    }
+    if precision == "fp32" and device.type == "cpu":
+        also["ours, calibrating in int8"] = Peer(partial(in_int8, work), work.target("replay+decomposition int8"))
+    compare(
+        f"Calibration and decomposition, {precision}: {work.label}",
+        ours=ours(TOP_K),
+        also=also,
+        error=fp32_error if precision == "fp32" else bf16_error,
+        tolerance=5e-3 if precision == "fp32" else 3e-2,
+        peers={"PEFT preprocess_corda": peer},
+    )
+
+
 def test_ten_times_the_images(figure, device, work):
     for repeat in (1, 10):
         with measure(device) as reading:
-            images = replay(work, "auto", repeat).images
+            images = calibrate(work, "auto", repeat).images
         assert images == repeat * len(work.images)
-        figure(f"Replay of {images} images, time", reading.seconds, "s")
-        figure(f"Replay of {images} images, peak memory", (reading.peak_bytes or 0) / 1e6, "MB")
+        figure(f"Calibration of {images} images, time", reading.seconds, "s")
+        figure(f"Calibration of {images} images, peak memory", (reading.peak_bytes or 0) / 1e6, "MB")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,19 @@ from ckpd_fast.runtime import upload
 
 @dataclass(frozen=True)
 class Site:
+    """One layer, as a method from `register_method` sees it.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> from ckpd_fast.extend import Site
+        >>> layer = torch.nn.Linear(16, 24)
+        >>> stats = ckpd.calibrate(layer, [torch.randn(64, 16)])
+        >>> site = Site("", layer.weight.detach(), stats, damping=0.01, generator=torch.Generator())
+        >>> tuple(site.covariance().shape), tuple(site.weighted().shape)
+        ((16, 16), (24, 16))
+    """
+
     name: str
     weight: Tensor
     """W, (d_out, d_in). It is the model's own: do not write to it."""

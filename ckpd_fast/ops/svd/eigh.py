@@ -12,8 +12,10 @@ from ckpd_fast.ops.svd import native
 # The CPU kernel rewrites the matrix in each pass, and LAPACK catches up once that outgrows the cache.
 _NATIVE_SIDE = 1536
 _NATIVE_THREADS = 2
-# The GPU kernel gives each matrix one multiprocessor. cuSOLVER gives it all of them, which a large one can use.
-_TRITON_SIDE = 2048
+# The GPU kernel gives each matrix one multiprocessor, and cuSOLVER gives it all. So ours needs a batch that grows with
+# the side. PyTorch batches sides up to 32 itself, and from 2.12 on, all.
+_TRITON_SIDES = range(33, 2049)
+_SIDE_FOR_EACH_MATRIX = 96
 _TRITON = to_triton.backend(None)
 
 
@@ -66,5 +68,6 @@ def _reductions(grams: Tensor) -> list[native.Reduction]:
 def _suits_triton(grams: Tensor) -> bool:
     batch, side, _ = grams.shape
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # which would take hours
-    suits = grams.is_cuda and side <= _TRITON_SIDE and batch > 1 and not interpreted
+    looped = grams.is_cuda and torch.__version__ < "2.12" and not interpreted
+    suits = looped and side in _TRITON_SIDES and batch > side / _SIDE_FOR_EACH_MATRIX + 1
     return suits and not _TRITON.refusal(grams.new_empty(0, dtype=torch.float32))
