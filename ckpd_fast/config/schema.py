@@ -99,6 +99,8 @@ class PrototypeSettings(Settings):
     debias: Share = 0.0
     temperature: PositiveFloat = 16.0
     between: NonNegativeFloat = 0.0
+    between_classes: PositiveInt = 1
+    recentre: bool = False
     patch_weight: NonNegativeFloat = 1.0
 
 

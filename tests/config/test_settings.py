@@ -93,6 +93,8 @@ CASES = {
     "base.remember": 3,
     "base.focus_after": (0.5, PROTOTYPE | {"base.focus": 0.5}),
     "prototype.between": (1, PROTOTYPE),
+    "prototype.between_classes": (20, PROTOTYPE | {"prototype.between": 1}),
+    "prototype.recentre": (True, PROTOTYPE),
     "prototype.patch_weight": (0.2, PROTOTYPE),
     "session.replay": 2,
     "session.nearest": (1, PROTOTYPE | {"session.replay": 4}),

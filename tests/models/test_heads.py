@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ckpd_fast.config.loading import load_config
-from ckpd_fast.config.schema import EtfSettings, PrototypeSettings
+from ckpd_fast.config.schema import Config, EtfSettings, PrototypeSettings, RivalSettings
 from ckpd_fast.models import losses
 from ckpd_fast.models.heads import HEADS, ClassStatistics, EtfHead, PrototypeHead
 from ckpd_fast.models.heads.etf import simplex
@@ -82,7 +81,7 @@ def test_the_gate_is_pushed_down_on_base_rows_and_up_on_novel_ones(setting, slop
 
 
 def rival(name, channels=8):
-    return HEADS.find("head", name)(load_config("baseline", {"rival.width": 40, "rival.shrinkage": 1}), 2, channels)
+    return HEADS.find("head", name)(Config(rival=RivalSettings(width=40, shrinkage=1)), 2, channels)
 
 
 def teach(head, features, labels, new):
@@ -151,3 +150,52 @@ def test_a_head_stored_without_its_damping_blends_as_one_with_it():
         each.fit(ClassStatistics(means, counts, x.T @ x, 0.4))
     torch.testing.assert_close(old.noise, head.noise)
     torch.testing.assert_close(old(x), head(x))
+
+
+def clusters(centres, each, noise=0.05):
+    labels = torch.arange(len(centres)).repeat_interleave(each)
+    return centres[labels] + noise * torch.randn(len(labels), centres.shape[1]), labels
+
+
+def fitted(centres, new, **settings):
+    head = PrototypeHead(PrototypeSettings(**settings), centres.shape[1] // 2)
+    head.grow(len(centres))
+    head.fit(ClassStatistics(centres, torch.full((len(centres),), 9), 0.05**2 * torch.eye(centres.shape[1])))
+    head.grow(new)
+    return head
+
+
+def test_a_small_base_keeps_its_classes_when_many_are_added():
+    centres, accuracies = F.normalize(torch.randn(24, 100), dim=1) / 3, []
+    x, labels = clusters(centres[:4], 50)
+    for settings in ({}, {"recentre": True, "between_classes": 60}):
+        head = fitted(centres[:4], 20, between=3, **settings)
+        head.fit(ClassStatistics(centres, torch.full((24,), 9)))
+        accuracies.append(float((head(x).argmax(1) == labels).float().mean()))
+    torch.testing.assert_close(head.centre, centres.mean(0))
+    assert accuracies[0] < 0.8 and accuracies[1] > 0.97
+
+
+def test_the_worst_margin_finds_one_close_pair_among_easy_classes():
+    centres = F.normalize(torch.randn(12, 100), dim=1)
+    head, (old, owners) = fitted(centres[:4], 8), clusters(centres[:4], 6)
+
+    def margins(new, old=old, owners=owners):
+        x, labels = clusters(new, 5)
+        return head.margin(x, labels + 4), head.worst_margin(x, labels + 4, old, owners)
+
+    assert min(margins(centres[4:])) > 0.4
+    for twin in (centres[5], centres[0]):
+        new = torch.cat([twin[None], centres[5:]])
+        mean, worst = margins(new)
+        assert mean > 0.4 and worst < 0.05
+    assert margins(new, old[:0], owners[:0])[1] > 0.4
+
+
+def test_the_worst_margin_sees_an_old_class_that_a_new_one_would_take_images_from():
+    centres = F.normalize(torch.randn(5, 100), dim=1)
+    head, (x, labels) = fitted(centres[:4], 1), clusters(centres[4:], 5)
+    owners = torch.zeros(5, dtype=torch.int64)
+    assert head.worst_margin(x, labels + 4, clusters(centres[:1], 5)[0], owners) > 0.4
+    assert head.worst_margin(x, labels + 4, clusters(centres[4:], 5)[0], owners) < 0
+    assert head.worst_margin(x, labels + 4, x[:0], owners[:0]) is None

@@ -24,5 +24,12 @@ HEADS: Registry[Callable[[Config, int, int], Head]] = Registry(
 
 
 def register_head(name: str, build: Callable[[int, int], Head], *, replace: bool = False) -> None:
-    """Let `head = name` mean `build(grid, width)`, a `Head` for tokens (batch, 1 + grid², width)."""
+    """Let `head = name` mean `build(grid, width)`, a `Head` for tokens (batch, 1 + grid², width).
+
+    Example:
+        ```python
+        extend.register_head("nearest", NearestMean)  # the example of `Head`
+        learner = ckpd.Learner("baseline", {"head": "nearest"})
+        ```
+    """
     HEADS.add(name, lambda config, grid, width: build(grid, width), replace)

@@ -7,7 +7,15 @@ from torch import Tensor, nn
 
 
 class Targets(NamedTuple):
-    """The rows' labels. Mixup gives a row two classes, so each field is (rows, 2)."""
+    """The rows' labels. Mixup gives a row two classes, so each field is (rows, 2).
+
+    Example:
+        ```python
+        def row_losses(self, summaries, targets):
+            log_p = (16 * self(summaries)).log_softmax(1)
+            return -(log_p.gather(1, targets.labels) * targets.shares).sum(1), None
+        ```
+    """
 
     labels: Tensor
     shares: Tensor
@@ -17,34 +25,76 @@ class Targets(NamedTuple):
 
 
 class ClassStatistics(NamedTuple):
+    """What `Head.fit` is told about all classes so far.
+
+    Example:
+        ```python
+        def fit(self, statistics):
+            self.means = torch.nn.functional.normalize(statistics.means, dim=1)
+        ```
+    """
+
     means: Tensor
-    """The mean summary of each class."""
+    """The mean feature of each class, (classes, *summary_shape)."""
     counts: Tensor
     """How many images each mean was taken over."""
     scatter: Tensor | None = None
-    """The within-class covariance of the summaries, when they are vectors and it was asked for: the newest classes'."""
+    """The within-class covariance of the features, when they are vectors and it was asked for: the newest classes'."""
     share: float = 1.0
     """How much `scatter` should count against that of all earlier sessions together."""
     rows: tuple[Tensor, Tensor] | None = None
-    """For a head that `reads_rows`, once a session, after its training: its images' summaries and their classes."""
+    """For a head that `reads_rows`, once a session, after its training: its images' features and their classes."""
     trained: bool = True
     """False while the session's training is still to come."""
 
 
 class Head(nn.Module, ABC):
+    """Turns a backbone's tokens into features, and features into one score for each class.
+
+    Example:
+        ```python
+        class NearestMean(extend.Head):
+            uses_means = True
+
+            def __init__(self, grid, width):
+                super().__init__()
+                self.summary_shape = (width,)
+                self.register_buffer("means", torch.zeros(0, width))
+
+            def grow(self, new):
+                super().grow(new)
+                self.means = F.pad(self.means, (0, 0, 0, new))
+
+            def summarise(self, tokens):
+                return tokens[:, 0].float()
+
+            def fit(self, statistics):
+                self.means = F.normalize(statistics.means, dim=1)
+
+            def forward(self, summaries):
+                return F.normalize(summaries, dim=1) @ self.means.T
+
+            def trainable(self):
+                return []
+
+            def row_losses(self, summaries, targets):
+                return F.cross_entropy(16 * self(summaries), targets.labels[:, 0], reduction="none"), None
+        ```
+    """
+
     summary_shape: tuple[int, ...]
     uses_means = False
     """Whether scores come from class means, so that `fit` must see them before training as well as after."""
     couples_rows = False
     """Whether `batch_loss` is in use."""
     reads_rows = False
-    """Whether `fit` needs the summary of each image, not only their means and scatter."""
+    """Whether `fit` needs the feature of each image, not only their means and scatter."""
     stochastic = True
     """Whether its loss may draw from torch's default generator, which each step then has to seed."""
     ops: tuple[str, ...] = ()
     """The ops of ours that it trains through. A GPU's kernels for them are checked first."""
     recordable = False
-    """Whether a CUDA graph may replay its loss: it never waits for the GPU, and reads no changing Python value."""
+    """Whether a CUDA graph may record its loss: it never waits for the GPU, and reads no changing Python value."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,3 +148,7 @@ class Head(nn.Module, ABC):
     def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
         """How far apart a session's classes already are, from their own images. None if the head cannot tell."""
         return None
+
+    def worst_margin(self, summaries: Tensor, labels: Tensor, old: Tensor, owners: Tensor) -> float | None:
+        """As `margin`, for the closest pair. The old classes that count are `owners`, with the features `old`."""
+        return self.margin(summaries, labels)

@@ -15,7 +15,7 @@ _FEWEST = 3
 class PrototypeHead(Head):
     """cos((f − centre) Σ^(−1/2), prototype), with Σ = S + shrinkage · (S's mean eigenvalue) · I.
 
-    f joins the summary token and the mean patch token, normalised. S is the within-class covariance: the base
+    f joins the class token and the mean patch token, normalised. S is the within-class covariance: the base
     classes', blended with each later session's if `fit` is given it.
     """
 
@@ -76,22 +76,25 @@ class PrototypeHead(Head):
     @torch.no_grad()
     def fit(self, statistics: ClassStatistics) -> None:
         means, counts, scatter, share, _, trained = statistics
-        if self.base_classes < _FEWEST:
+        recentre = self.settings.recentre
+        if (self.classes if recentre else self.base_classes) < _FEWEST:
             # So few classes cannot be their own centre: one alone would have no direction left.
             self.centre = means.mean(0) * (1 - 1 / len(means))
-        elif not self.incremental:
+        elif recentre or not self.incremental:
             self.centre = means.mean(0)
         if scatter is not None:
             if self.settings.between and trained and not self.incremental and len(means) >= _FEWEST:
                 # Training stretches the directions that tell the base classes apart, and later classes lack them.
-                scatter = scatter + self.settings.between * means.T.cov(correction=0)
+                # Few classes have few such directions, and shrinking those would lose them to any later class.
+                weight = self.settings.between * min(1, len(means) / self.settings.between_classes) ** 2
+                scatter = scatter + weight * means.T.cov(correction=0)
             self._whiten(scatter, share)
         prototypes = (means - self.centre) @ self.whitening
         self.gains = self._gains(prototypes, counts)
         self.prototypes.copy_(F.normalize(prototypes, dim=1))
 
     def _gains(self, prototypes: Tensor, counts: Tensor) -> Tensor:
-        """A mean of n images is longer than the true one by noise/n in its square, which lowers all of its cosines."""
+        """Noise inflates the squared norm of a mean of n images by noise/n, which lowers all of its cosines."""
         squares = prototypes.square().sum(1).clamp(min=1e-12)
         return (1 - self.settings.debias * self.noise / (counts * squares)).clamp(min=0.25).rsqrt()
 
@@ -121,6 +124,32 @@ class PrototypeHead(Head):
         leads = leads[own.bincount()[own] > 1]
         return float(leads.mean()) if len(leads) else None
 
+    @torch.no_grad()
+    def worst_margin(self, summaries: Tensor, labels: Tensor, old: Tensor, owners: Tensor) -> float | None:
+        """The least mean lead of any class's images over one other class, where either of the two is being taught.
+
+        An image is left out of its own class's mean, so a class of one image is only a rival to the others.
+        """
+        present, own = labels.unique(return_inverse=True)
+        others = owners.unique()
+        others = others[~torch.isin(others, present)]
+        points, earlier = ((x - self.centre) @ self.whitening for x in (summaries, old[torch.isin(owners, others)]))
+        counts = own.bincount()
+        sums = points.new_zeros(len(present), points.shape[1]).index_add_(0, own, points)
+        taught = F.normalize(sums, dim=1) * self._gains(sums / counts[:, None], counts)[:, None]
+        known = F.normalize(self.prototypes[others], dim=1) * self.gains[others, None]
+
+        left = (counts[own] - 1).clamp(min=1)
+        rest = (sums[own] - points) / left[:, None]
+        scores = F.cosine_similarity(points, rest) * self._gains(rest, left)
+        rivals = (F.normalize(points, dim=1) @ torch.cat([taught, known]).T).scatter(1, own[:, None], -torch.inf)
+        leads = _class_means(scores[:, None] - rivals, own, len(present))[counts > 1]
+
+        earlier, places = F.normalize(earlier, dim=1), torch.searchsorted(others, owners[torch.isin(owners, others)])
+        kept = _class_means((earlier * known[places]).sum(1, keepdim=True) - earlier @ taught.T, places, len(others))
+        every = torch.cat([leads.flatten(), kept.flatten()])
+        return float(every.min()) if every.isfinite().any() else None
+
     def _whiten(self, scatter: Tensor, share: float) -> None:
         scatter = scatter.double()
         eye = torch.eye(len(scatter), dtype=torch.float64, device=scatter.device)
@@ -145,3 +174,9 @@ class PrototypeHead(Head):
         # Older models did not store it.
         state.setdefault(prefix + "damping", torch.zeros(()))
         super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def _class_means(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
+    return (
+        rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows) / labels.bincount(minlength=classes)[:, None]
+    )

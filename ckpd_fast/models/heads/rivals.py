@@ -1,4 +1,4 @@
-"""The standard rival heads, written from their papers. All read the summary token, and none keeps an image.
+"""The standard rival heads, written from their papers. All read the class token, and none keeps an image.
 
 A base session that trains the backbone does so against the prototypes, so they all start from the same features.
 """
