@@ -55,7 +55,7 @@ def to_sums(found: list[Moments]) -> Iterator[tuple[int, Tensor]]:
 
 def from_sums(sums: Mapping[K, Tensor]) -> dict[K, Moments]:
     """Keys that share their sums share their moments."""
-    distinct, found = {id(total): total for total in sums.values()}, {}
+    distinct, found = {id(total): total for total in sums.values()}, dict[int, Moments]()
     for keys in _alike(distinct):
         rows, first, second = torch.stack([distinct[key] for key in keys]).unbind(1)
         mean = first / rows.clamp_min(1)

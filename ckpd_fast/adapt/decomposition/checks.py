@@ -13,7 +13,7 @@ from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt.calibration.few_rows import as_held
 from ckpd_fast.adapt.decomposition.methods import Method, decomposing
 from ckpd_fast.adapt.decomposition.scores import Score
-from ckpd_fast.adapt.decomposition.site import Site, factor_dtype
+from ckpd_fast.adapt.decomposition.site import factor_dtype
 from ckpd_fast.runtime import download
 
 
@@ -81,26 +81,29 @@ def find_eligible(
     return usable, len(usable)
 
 
-def checked_factors(method: str, site: Site, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
-    if b.ndim != 2 or a.ndim != 2 or (len(b), a.shape[1]) != site.weight.shape or b.shape[1] != len(a):
+def checked_factors(method: str, name: str, weight: Tensor, b: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    if b.ndim != 2 or a.ndim != 2 or (len(b), a.shape[1]) != weight.shape or b.shape[1] != len(a):
         shapes = f"B {tuple(b.shape)} and A {tuple(a.shape)}"
-        raise ValueError(f"method: {method!r} gave {shapes} for layer {site.name!r} of {tuple(site.weight.shape)}")
-    return b.to(factor_dtype(site.weight)), a.to(factor_dtype(site.weight))
+        raise ValueError(f"method: {method!r} gave {shapes} for layer {name!r} of {tuple(weight.shape)}")
+    return b.to(factor_dtype(weight)), a.to(factor_dtype(weight))
 
 
-def checked_fingerprints(weights: Mapping[str, Tensor], stats: Statistics) -> dict[str, Tensor]:
+def checked_fingerprints(layers: Mapping[str, Layer], stats: Statistics) -> dict[str, Tensor]:
     """Each weight's fingerprint. It shows a weight that is not finite, or not the one that `stats` were taken with."""
-    sketches = {name: fingerprint(weight) for name, weight in weights.items()}
-    stored = {name: sketch for name, sketch in stats.fingerprints.items() if name in weights}
+    sketches, shapes = {}, {}
+    for name, layer in layers.items():
+        weight = layer.weight
+        sketches[name], shapes[name] = fingerprint(weight), weight.shape
+    stored = {name: sketch for name, sketch in stats.fingerprints.items() if name in layers}
     found = download([*sketches.values(), *(mismatch(sketches[name], sketch) for name, sketch in stored.items())])
-    gaps = dict(zip(stored, found[len(weights) :], strict=True))
-    for (name, weight), sketch in zip(weights.items(), found, strict=False):
+    gaps = dict(zip(stored, found[len(layers) :], strict=True))
+    for (name, shape), sketch in zip(shapes.items(), found, strict=False):
         if not sketch.isfinite().all():
             raise ValueError(f"model: the weight of layer {name!r} has NaN or infinite values")
         if name in stats.cross:
-            fits = stats.cross[name].shape == weight.shape and bool(gaps.get(name, 0) <= 1e-4)
+            fits = stats.cross[name].shape == shape and bool(gaps.get(name, 0) <= 1e-4)
         else:
-            fits = as_held(stats.covariance)[name].shape[1] == weight.shape[1]
+            fits = as_held(stats.covariance)[name].shape[1] == shape[1]
         if not fits:
             raise ValueError(f"stats: they were taken with another weight in layer {name!r}; calibrate again")
     return sketches

@@ -11,6 +11,7 @@ from ckpd_fast.adapt.decomposition import checks
 from ckpd_fast.adapt.decomposition.methods import Method
 from ckpd_fast.adapt.decomposition.scores import SCORES, spread_ranks
 from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.adapt.decomposition.sites import Sites
 from ckpd_fast.adapt.decomposition.solver import Pair, Solver
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD
 from ckpd_fast.runtime import failing_together
@@ -68,13 +69,11 @@ def decompose(
         checks.check_numbers(damping, memory_budget)
         layers, skipped = checks.find_candidates(model, stats, rank)
         eligible, count = checks.find_eligible(model, layers, skipped, select, score, top_k)
-        weights = {name: layer.weight for name, layer in layers.items()}
-        fingerprints = checks.checked_fingerprints(weights, stats)
+        fingerprints = checks.checked_fingerprints(layers, stats)
         if how.needs_new:
-            checks.check_new(method, new, weights)
-    generator = torch.Generator().manual_seed(seed)
-    sites = {name: Site(name, weight, stats, damping, generator, new) for name, weight in weights.items()}
-    solver = Solver(sites, SVD.pick("auto", *weights.values()), mode == "ipm", int(memory_budget), distributed)
+            checks.check_new(method, new, layers)
+    sites = Sites(layers, stats, damping, seed, new)
+    solver = Solver(sites, SVD.pick("auto", *sites.outlines.values()), mode == "ipm", int(memory_budget), distributed)
 
     # Spectra: Σ of every W Ĉ. A layer that is sure to be chosen at this rank gets its factors from the same solve.
     sure = eligible if how.matrix is Site.weighted and count == len(eligible) and not adaptive_rank else []
@@ -86,7 +85,7 @@ def decompose(
     selected = sorted(eligible, key=scores.__getitem__)[:count]
     ranks = dict.fromkeys(selected, rank)
     if adaptive_rank:
-        widths = {name: sum(weights[name].shape) for name in selected}
+        widths = {name: sum(sites.outlines[name].shape) for name in selected}
         ranks = spread_ranks({name: curves[name] for name in selected}, widths, rank)
 
     # Factors: B and A of the selected layers.
@@ -94,7 +93,7 @@ def decompose(
     return Plan(
         scores=scores,
         selected=selected,
-        factors={name: _beside(weights[name], *factors[name]) for name in selected},
+        factors={name: _beside(sites.outlines[name], *factors[name]) for name in selected},
         skipped=skipped,
         spectra=spectra,
         fingerprints={name: fingerprints[name] for name in selected},
@@ -103,10 +102,10 @@ def decompose(
 
 def _find_spectra(solver: Solver, sure: Sequence[str], rank: int) -> tuple[dict[str, Tensor], dict[str, Pair]]:
     """Every layer's spectrum in the model's order, and the factors of those in `sure`."""
-    both = solver.spectra_and_factors(sure, rank)
+    names, both = solver.sites.outlines, solver.spectra_and_factors(sure, rank)
     spectra = {name: spectrum for name, (spectrum, _) in both.items()}
-    spectra |= solver.spectra([name for name in solver.sites if name not in both])
-    return {name: spectra[name] for name in solver.sites}, {name: pair for name, (_, pair) in both.items()}
+    spectra |= solver.spectra([name for name in names if name not in both])
+    return {name: spectra[name] for name in names}, {name: pair for name, (_, pair) in both.items()}
 
 
 def _find_factors(solver: Solver, method: str, how: Method, ranks: Mapping[str, int]) -> dict[str, Pair]:
@@ -116,7 +115,9 @@ def _find_factors(solver: Solver, method: str, how: Method, ranks: Mapping[str, 
     assert how.factors
     with torch.no_grad():
         found = {name: how.factors(solver.sites[name], rank) for name, rank in ranks.items()}
-    return {name: checks.checked_factors(method, solver.sites[name], *pair) for name, pair in found.items()}
+    return {
+        name: checks.checked_factors(method, name, solver.sites.outlines[name], *pair) for name, pair in found.items()
+    }
 
 
 def _beside(weight: Tensor, b: Tensor, a: Tensor) -> Pair:

@@ -11,6 +11,7 @@ from ckpd_fast.adapt import _distributed
 from ckpd_fast.adapt.decomposition.condensed import condensed
 from ckpd_fast.adapt.decomposition.methods import split
 from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.adapt.decomposition.sites import Sites
 from ckpd_fast.ops.svd import map_batches
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ Pair = tuple[Tensor, Tensor]
 class Solver:
     """Each matrix is formed when its batch's turn comes, and dropped afterwards."""
 
-    sites: Mapping[str, Site]
+    sites: Sites
     backend: Any
     """One of `ops.svd.SVD`'s."""
     largest: bool
@@ -59,12 +60,10 @@ class Solver:
         return (b.cpu(), a.cpu()) if self.distributed else (b, a)
 
     def _each(self, names: Sequence[str], solve: Callable[[list[Site]], list[T]]) -> dict[str, T]:
-        weights, work = {name: self.sites[name].weight for name in names}, partial(self._in_batches, solve)
+        weights, work = {name: self.sites.outlines[name] for name in names}, partial(self._in_batches, solve)
         found = _distributed.divide(work, weights) if self.distributed and names else work(list(names))
         return dict(zip(names, found, strict=True))
 
     def _in_batches(self, solve: Callable[[list[Site]], list[T]], names: list[str]) -> list[T]:
-        sites = [self.sites[name] for name in names]
-        return map_batches(
-            lambda batch: solve([sites[i] for i in batch]), [s.weight for s in sites], self.memory_budget
-        )
+        outlines = [self.sites.outlines[name] for name in names]
+        return map_batches(lambda batch: solve([self.sites[names[i]] for i in batch]), outlines, self.memory_budget)

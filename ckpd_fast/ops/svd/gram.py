@@ -4,7 +4,8 @@ All functions take finite matrices that share a device and a short side n, and c
 a fixed number of times, however many matrices it has. Small factorisations go to the CPU, which is quicker at them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def _left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, solve
         else:
             doubtful.append(i)
     if doubtful:
-        parts = ([each[i] for i in doubtful] for each in (matrices, ranks, *solved.whole()))
+        parts: Iterator[Any] = ([each[i] for i in doubtful] for each in (matrices, ranks, *solved.whole()))
         triplets = (_largest if largest else _smallest)(*parts)
         found.update((i, (u, s)) for i, (u, s, _) in zip(doubtful, triplets, strict=True))
     return [found[i] for i in range(len(matrices))]

@@ -1,0 +1,29 @@
+"""The candidates' sites, each made when it is read."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ckpd_fast.adapt._layers import Layer
+from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.decomposition.site import Site
+
+
+class Sites:
+    """Reading a packed layer's weight unpacks it. A 4-bit model would not fit if all of them were held at once."""
+
+    def __init__(
+        self, layers: Mapping[str, Layer], stats: Statistics, damping: float, seed: int, new: Statistics | None
+    ) -> None:
+        self._layers, self._stats, self._damping, self._new = layers, stats, damping, new
+        self._generator = torch.Generator().manual_seed(seed)
+        self.outlines = {name: _outline(layer.weight) for name, layer in layers.items()}
+        """Tensors with each weight's shape, dtype and device, and no values."""
+
+    def __getitem__(self, name: str) -> Site:
+        return Site(name, self._layers[name].weight, self._stats, self._damping, self._generator, self._new)
+
+
+def _outline(weight: Tensor) -> Tensor:
+    return weight.new_empty(()).expand(weight.shape)
