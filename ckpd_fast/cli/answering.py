@@ -67,7 +67,7 @@ def evaluate(
     device: options.Device = None,
     page: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Where to show the confused pairs as pictures. By default as --plot, with .html."),
+        Option(metavar="FILE", help="The page of confused images. The default is --plot with the suffix .html."),
     ] = None,
     wrong: Annotated[
         Path | None, Option(metavar="FILE", help="List each wrong image there as CSV: path, label, predicted.")

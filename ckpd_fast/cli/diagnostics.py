@@ -116,7 +116,7 @@ def profile(
 def bench(
     op: Annotated[str, Argument(metavar="OP", help="An op of ckpd_fast.ops, such as selective_scan.")],
     shape: Annotated[
-        list[str] | None, Option(metavar="AxBx…", help="The op's sizes; a wrong one prints their names. Repeatable.")
+        list[str] | None, Option(metavar="AxBx…", help="The op's sizes, as docs/benchmarks.md lists them. Repeatable.")
     ] = None,
     dtype: Annotated[str, Option(metavar="NAME", help="float32, bfloat16 or float16.")] = "float32",
     backward: Annotated[bool, Option(help="Include the backward pass of an op that has one.")] = True,

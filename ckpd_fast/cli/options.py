@@ -18,7 +18,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output 
 TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log steps and sessions there for TensorBoard.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder.")]
-Folder = Annotated[Path, Argument(metavar="FOLDER", help="It holds one folder of images for each class.")]
+Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder with one subfolder of images for each class.")]
 
 
 def check_output(option: str, path: Path | None, *, folder: bool = False) -> None:

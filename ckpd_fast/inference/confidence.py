@@ -21,7 +21,7 @@ ACCEPT = 0.95
 TRAINING, HELD_OUT = "training", "held-out"
 # With fewer images than this, not even one is expected below the threshold.
 _ENOUGH = 20
-# What other sessions say about the spread of scores and the temperature counts as so many images.
+# Then what other sessions say about the spread of scores and the temperature counts as so many images.
 _BORROWED = 8
 _MISTAKE = 0.2
 # From about so many images on, their accuracy is known well enough to aim at.
@@ -116,7 +116,7 @@ def fit_to(scores: Tensor, labels: Tensor, accept: float, source: str, others: l
     """From at least two images that nothing was fitted to. Where they are few, `others` steady the result."""
     best, count = scores.amax(1).double(), len(labels)
     temperature, variance, freedom = _temperature(scores, labels), float(best.var()), count - 1
-    if others:
+    if others and count < _ENOUGH:
         weights = [min(fit.images, 100) for fit in others]
         borrowed = min(_BORROWED, sum(weights))
         usual = fmean([math.log(fit.temperature) for fit in others], weights)

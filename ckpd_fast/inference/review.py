@@ -12,10 +12,10 @@ from ckpd_fast.inference.unseen import Unseen
 from ckpd_fast.state import State
 
 # A pair of classes is reported when this share of one's images is expected to go to the other.
-_CONFUSABLE = 0.15
+_CONFUSABLE = 0.08
 _CLASSES_AT_ONCE, _ROWS_AT_ONCE = 512, 1024
 # The mean of fewer images is noisier, and scores lower: by about so many deviations for each unit of handicap.
-_LIFT = 1.5
+_LIFT = 1.0
 
 
 def reviewed(before: State, after: State, unseen: Unseen | None) -> State:

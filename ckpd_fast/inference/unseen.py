@@ -25,8 +25,12 @@ _FOLDS = 5
 _FEWEST_HELD, _MOST_HELD = 100, 300
 # The drift takes a solve of (rows, rows), and the scores take (rows, classes) numbers.
 _ROWS, _SCORES = 1536, 1 << 24
-# Two images of a class are copies if they are this much closer to each other than its images usually are.
-_COPY = 0.25
+_FEWEST_ROWS = 4
+# A group takes at most this share of a class's images beyond the first few.
+_LARGEST_GROUP, _KEPT = 0.7, 3
+# Distances as shares of the usual one between two images of a class: within a group, and between copies.
+_ALIKE, _COPY = 0.9, 0.25
+_ROUNDING = 1e-3
 _RIDGE = 0.1
 
 
@@ -79,29 +83,23 @@ def cross_validated(
     """
     device, features, classes = features.device, features.float().cpu(), len(counts)
     held = torch.isin(images, held_out)
-    corrects = before is not None and not held.any()
-    queries = features
-    candidates = torch.randperm(len(images), generator=generator(0, "unseen"))
-    if before is not None and corrects:
-        candidates = candidates[torch.isin(images[candidates], before[0])]
-    rows = candidates[_places(labels[candidates]).argsort(stable=True)]
-    rows = torch.cat([held.nonzero()[:, 0], rows[~held[rows]]])[: max(_MOST_HELD, min(_ROWS, _SCORES // classes))]
-
-    originals = _originals(features, labels)
-    folds = _folds(originals, labels, rows)
-    if before is not None and corrects:
-        ordered, order = before[0].sort()
-        earlier = before[1].float().cpu()[order[torch.searchsorted(ordered, images[rows])]]
-        queries = features.index_copy(0, rows, _moved_as_the_others(earlier, features[rows], originals[rows]))
-    rows = rows[folds[rows] >= 0]
+    drifted = None if held.any() else before
+    eligible = torch.isin(images, drifted[0]) if drifted else torch.ones_like(held)
+    rows = _chosen_rows(labels, eligible, held, max(_MOST_HELD, min(_ROWS, _SCORES // classes)))
+    folds = _folds(_groups(features, labels, rows), labels)
+    queries = features[rows]
+    if drifted:
+        numbers, order = drifted[0].sort()
+        earlier = drifted[1].float().cpu()[order[torch.searchsorted(numbers, images[rows])]]
+        queries = _moved_as_the_others(earlier, queries, folds[rows])
+    rows, queries = rows[folds[rows] >= 0], queries[folds[rows] >= 0]
     if not len(rows):
         return None
     scores, handicaps = torch.empty(len(rows), classes), torch.empty(len(rows))
     for fold in folds[rows].unique():
-        chosen = folds[rows] == fold
+        chosen, left = folds[rows] == fold, counts - labels[folds == fold].bincount(minlength=classes)
         with torch.no_grad():
-            scores[chosen] = refit(images[folds == fold])(queries[rows[chosen]].to(device)).cpu()
-        left = counts - labels[folds == fold].bincount(minlength=classes)
+            scores[chosen] = refit(images[folds == fold])(queries[chosen].to(device)).cpu()
         handicaps[chosen] = (1 / left - 1 / counts)[labels[rows[chosen]]]
     return Unseen(scores, labels[rows], held[rows] if held[rows].any() else ~held[rows], handicaps)
 
@@ -112,42 +110,55 @@ def _places(labels: Tensor) -> Tensor:
     return (torch.arange(len(labels)) - torch.searchsorted(ordered, ordered))[order.argsort()]
 
 
-def _originals(features: Tensor, labels: Tensor) -> Tensor:
-    """For each row, the first row of its class that is a copy of it. A copy would vouch for its original."""
-    originals = torch.arange(len(labels))
-    for rows in labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()):
-        own = features[rows].double()
-        usual = (2 * own.var(0, correction=0).sum()).sqrt()
-        limit = _COPY * usual + 1e-3 * own.norm(dim=1).mean()
-        first = torch.cat([(torch.cdist(part, own) <= limit).byte().argmax(1) for part in own.split(256)])
-        originals[rows] = rows[first]
-    while not originals[originals].equal(originals):
-        originals = originals[originals]
-    return originals
+def _chosen_rows(labels: Tensor, eligible: Tensor, held: Tensor, most: int) -> Tensor:
+    """The rows to score: as many of each class, and held-out ones first. Of very many classes, only some take part."""
+    order = torch.randperm(len(labels), generator=generator(0, "unseen"))
+    order = torch.cat([order[held[order]], order[(eligible & ~held)[order]]])
+    places = _places(labels[order])
+    firsts = labels[order[places == 0]][: most // _FEWEST_ROWS]
+    taking_part = torch.isin(labels[order], firsts)
+    return order[taking_part][places[taking_part].argsort(stable=True)][:most]
 
 
-def _folds(originals: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
-    """The fold of each of `rows` and of its copies. It is −1 for other images, and for a class of one picture."""
-    pictures = originals[rows].unique()
-    pictures = pictures[labels[originals.unique()].bincount()[labels[pictures]] > 1]
-    pictures = pictures[torch.randperm(len(pictures), generator=generator(0, "folds"))]
-    # Dealt out class by class, so that a fold takes as few images from each class as it can.
-    dealt = labels[pictures].argsort(stable=True).argsort() % _FOLDS
-    return torch.full_like(originals, -1).index_copy(0, pictures, dealt)[originals]
+def _groups(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+    """A number that the alike images of a class share; −1 in a class that has none of `rows`.
 
-
-def _moved_as_the_others(before: Tensor, after: Tensor, originals: Tensor) -> Tensor:
-    """Each image's feature after training, as predicted from how the other pictures' features moved.
-
-    This is kernel ridge regression from a feature to its drift, whose leave-one-out errors are K⁻¹d / diag(K⁻¹).
+    Photos come in runs from one place and day, and some are copies. Such images would vouch for each other, as no
+    training image will for tomorrow's.
     """
-    _, place, copies = originals.unique(return_inverse=True, return_counts=True)
-    start, drift = (
-        x.new_zeros(len(copies), x.shape[1]).index_add_(0, place, x).double() / copies[:, None]
-        for x in (before, after - before)
-    )
-    distances = torch.cdist(start, start).square()
-    kernel = (-distances / distances.mean().clamp(min=1e-12)).exp() + 1
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + _RIDGE * torch.eye(len(kernel))))
-    moved = before + (drift - inverse @ drift / inverse.diagonal()[:, None]).float()[place]
+    from scipy.cluster import hierarchy  # `ckpd predict` should not wait for SciPy
+
+    groups = torch.full_like(labels, -1)
+    for label in labels[rows].unique():
+        own, found = features[rows[labels[rows] == label]].double(), torch.zeros(1, dtype=torch.int64)
+        if len(own) > 1:
+            distances = torch.pdist(own)
+            usual, tree = float(distances.square().mean().sqrt()), hierarchy.linkage(distances.numpy(), "average")
+            # Each merge has a distance and a size. A class must be able to spare a group, unless it is all copies.
+            alike = (tree[:, 2] <= _ALIKE * usual) & (tree[:, 3] <= _LARGEST_GROUP * (len(own) - _KEPT))
+            copies = tree[:, 2] <= _COPY * usual + _ROUNDING * float(own.norm(dim=1).mean())
+            found = torch.from_numpy(hierarchy.fcluster(tree, 0, "monocrit", monocrit=1.0 - (alike | copies))).long()
+        nearest = torch.cdist(features[labels == label].double(), own).argmin(1)
+        groups[labels == label] = groups.max() + 1 + found[nearest]
+    return groups
+
+
+def _folds(groups: Tensor, labels: Tensor) -> Tensor:
+    """Each image's fold, which its whole group shares. It is −1 where leaving the group out would empty the class."""
+    numbers, place = groups.unique(return_inverse=True)
+    owners = torch.empty_like(numbers).scatter_(0, place, labels)
+    spare = (numbers >= 0) & (owners[numbers >= 0].bincount(minlength=int(labels.max()) + 1)[owners] > 1)
+    # Groups are numbered class by class, so dealing them out in turn spreads each class over the folds.
+    return torch.where(spare, spare.cumsum(0) % _FOLDS, -1)[place]
+
+
+def _moved_as_the_others(before: Tensor, after: Tensor, folds: Tensor) -> Tensor:
+    """Each image's feature after training, as kernel ridge regression predicts it from the other folds' drift."""
+    distances = torch.cdist(before, before).square().double()
+    kernel, moved = (-distances / distances.mean().clamp(min=1e-12)).exp() + 1, before.clone()
+    for fold in folds[folds >= 0].unique():
+        own, rest = folds == fold, folds != fold
+        damped = kernel[rest][:, rest] + _RIDGE * torch.eye(int(rest.sum()))
+        weights = torch.cholesky_solve(kernel[rest][:, own], torch.linalg.cholesky(damped))
+        moved[own] += weights.T.float() @ (after - before)[rest]
     return F.normalize(moved, dim=1) * after.norm(dim=1, keepdim=True)
