@@ -30,7 +30,7 @@ _FEWEST_ROWS = 4
 _LARGEST_GROUP, _KEPT = 0.7, 3
 # Distances as shares of the usual one between two images of a class: within a group, and between copies.
 _ALIKE, _COPY = 0.9, 0.25
-_ROUNDING = 1e-3
+_ROUNDING, _SELDOM = 1e-3, 0.01
 _RIDGE = 0.1
 
 
@@ -128,19 +128,31 @@ def _groups(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
     """
     from scipy.cluster import hierarchy  # `ckpd predict` should not wait for SciPy
 
-    groups = torch.full_like(labels, -1)
+    groups, reach = torch.full_like(labels, -1), min(_ALIKE, _by_chance(features[rows], labels[rows]))
     for label in labels[rows].unique():
         own, found = features[rows[labels[rows] == label]].double(), torch.zeros(1, dtype=torch.int64)
         if len(own) > 1:
             distances = torch.pdist(own)
             usual, tree = float(distances.square().mean().sqrt()), hierarchy.linkage(distances.numpy(), "average")
             # Each merge has a distance and a size. A class must be able to spare a group, unless it is all copies.
-            alike = (tree[:, 2] <= _ALIKE * usual) & (tree[:, 3] <= _LARGEST_GROUP * (len(own) - _KEPT))
+            alike = (tree[:, 2] <= reach * usual) & (tree[:, 3] <= _LARGEST_GROUP * (len(own) - _KEPT))
             copies = tree[:, 2] <= _COPY * usual + _ROUNDING * float(own.norm(dim=1).mean())
             found = torch.from_numpy(hierarchy.fcluster(tree, 0, "monocrit", monocrit=1.0 - (alike | copies))).long()
         nearest = torch.cdist(features[labels == label].double(), own).argmin(1)
         groups[labels == label] = groups.max() + 1 + found[nearest]
     return groups
+
+
+def _by_chance(features: Tensor, labels: Tensor) -> float:
+    """How close two unrelated images of a class seldom come, as a share of the usual distance.
+
+    Where images vary in few ways, many are close by chance. Images of different classes show how often.
+    """
+    _, own, sizes = labels.unique(return_inverse=True, return_counts=True)
+    means = features.new_zeros(len(sizes), features.shape[1]).index_add_(0, own, features) / sizes[:, None]
+    offsets = F.normalize(features - means[own], dim=1)
+    cosines = (offsets @ offsets.T)[labels[:, None] < labels]
+    return float((1 - cosines.quantile(1 - _SELDOM)).clamp(min=0).sqrt()) if len(cosines) else 1.0
 
 
 def _folds(groups: Tensor, labels: Tensor) -> Tensor:
