@@ -7,7 +7,7 @@ their scores. The session's record holds them as a `Fit`, under `"confidence"`.
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist, fmean
 
 import torch
@@ -38,6 +38,8 @@ class Fit:
     images: int
     source: str
     accept: float
+    offsets: dict[str, float] = field(default_factory=dict)
+    """What a class adds to the threshold. Some classes score higher than others on all of their images."""
 
 
 class Confidence(nn.Module):

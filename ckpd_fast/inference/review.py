@@ -13,7 +13,7 @@ from ckpd_fast.state import State
 
 # A pair of classes is reported when this share of one's images is expected to go to the other.
 _CONFUSABLE = 0.08
-_CLASSES_AT_ONCE, _ROWS_AT_ONCE = 512, 1024
+_CLASSES_AT_ONCE = 512
 # The mean of fewer images is noisier, and scores lower: by about so many deviations for each unit of handicap.
 _LIFT = 1.0
 
@@ -51,28 +51,35 @@ def _joined(earlier: Fit, later: Fit) -> Fit:
 
 
 def _carried_over(before: State, after: State) -> list[Fit | None]:
-    """The earlier sessions' fits, stretched as the new head stretches the scores of their classes' samples."""
-    fits, sessions = confidence.fits(before), confidence.sessions_of_classes(before)
-    if not (any(fits) and len(before.classifier.memory.owners)):
+    """The earlier sessions' fits, moved as a fit to their stored samples moves when the head changes.
+
+    More classes and another whitening change every score, and the images that the fits came from are gone.
+    """
+    fits, sessions, memory = confidence.fits(before), confidence.sessions_of_classes(before), before.classifier.memory
+    if not (any(fits) and len(memory.owners)):
         return fits
-    was, now = (_own_scores(state, sessions, len(fits)) for state in (before, after))
-    return [_stretched(fit, ratio) if fit and ratio > 0 else fit for fit, ratio in zip(fits, now / was, strict=True)]
-
-
-@torch.no_grad()
-def _own_scores(state: State, sessions: Tensor, count: int) -> Tensor:
-    """For each of the first `count` sessions, the mean score that its classes' samples have for their own class."""
-    memory, sums = state.classifier.memory, torch.zeros(2, count)
-    rows = (memory.owners < len(sessions)).nonzero()[:, 0]
-    for part in rows.split(_ROWS_AT_ONCE):
-        own = state.classifier.head(memory.samples[part]).gather(1, memory.owners[part, None])[:, 0].cpu()
-        sums.index_add_(1, sessions[memory.owners[part].cpu()], torch.stack([own, torch.ones_like(own)]))
-    return sums[0] / sums[1]
-
-
-def _stretched(fit: Fit, ratio: Tensor) -> Fit:
-    k = float(ratio)
-    return replace(fit, threshold=k * fit.threshold, typical=k * fit.typical, spread=k * fit.spread)
+    probed = torch.arange(0, len(sessions), 1 + len(sessions) // _CLASSES_AT_ONCE, device=before.device)
+    (was, labels), (now, later_labels) = (
+        [x.cpu() for x in rough.remembered_scores(state, probed)] for state in (before, after)
+    )
+    for session, fit in enumerate(fits):
+        rows, later_rows = sessions[labels] == session, sessions[later_labels] == session
+        if not fit or rows.sum() < 2:
+            continue
+        old, new = (
+            confidence.fit_to(scores, own, fit.accept, fit.source, [])
+            for scores, own in ((was[rows], labels[rows]), (now[later_rows], later_labels[later_rows]))
+        )
+        # Stored samples lose some of their optimism too, so they understate a rise. The larger estimate is the better.
+        stretch = new.typical / old.typical - 1 if old.typical * new.typical > 0 else 0.0
+        rise = (new.threshold - old.threshold) * min(1, abs(fit.typical) / max(abs(old.typical), 1e-9))
+        fits[session] = replace(
+            fit,
+            temperature=fit.temperature * new.temperature / old.temperature,
+            threshold=fit.threshold + max(rise, stretch * fit.threshold),
+            typical=fit.typical * (1 + stretch),
+        )
+    return fits
 
 
 def _confusable(state: State, fits: list[Fit | None], unseen: Unseen | None) -> list[dict[str, Any]]:
