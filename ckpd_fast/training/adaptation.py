@@ -151,9 +151,7 @@ def _calibrate(
     views.cache(items)
     chunks = views.reporter.track("replay", runtime.my_chunks(len(items), views.chunk_size))
     batches = ({"x": views.inputs(items[chunk]), "start": views.start} for chunk in chunks)
-    # Calibration watches for products with a layer's own weight, and int8 multiplies by a packed copy.
-    precision = runtime.precision_on(config.runtime.precision, backbone.device).replace("int8", "fp32")
-    with runtime.autocast(precision, backbone.device):
+    with runtime.autocast(config.runtime.precision, backbone.device):
         return adapt.calibrate(
             backbone,
             batches,
