@@ -164,6 +164,7 @@ class BaseSchedule(Schedule):
     seed: NonNegativeInt | None = None
     focus: Annotated[float, Field(gt=0, le=1), _NO_STEPS, _MIXUP] = 1.0
     remember: PositiveInt | None = None
+    start_images: Annotated[Training[PositiveInt], _ETF] = 16
     focus_after: Annotated[Share, _NO_STEPS, _MIXUP, Idle("base.focus is 1", lambda c, g: g.focus == 1)] = 0.0
     max_epochs: Training[PositiveFloat | None] = None
     hold_out: Training[Annotated[float, Field(ge=0, le=0.5)]] = 0.0
@@ -193,6 +194,9 @@ class SessionSchedule(Schedule):
     distill: Annotated[NonNegativeFloat, _NO_STEPS, _FIXED_BACKBONE] = 0.0
     whiten: Annotated[NonNegativeFloat, _ETF] = 0.0
     margin: Annotated[float | None, _ETF] = None
+    worst_margin: Annotated[
+        float | None, _ETF, Idle("with session.margin=none, every session trains", lambda c, g: g.margin is None)
+    ] = None
     full_memory: Annotated[PositiveInt, _NO_STEPS, _FIXED_BACKBONE] = 1
     exemplars: PositiveInt = 1
     exemplars_mb: Annotated[

@@ -1,9 +1,12 @@
 """How each method opens the backbone for training."""
 
 import math
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpd_fast import adapt, runtime
@@ -15,6 +18,8 @@ from ckpd_fast.training.views import Views
 
 # The library's own model is the backbone's child `net`. Users name layers as that library does.
 _PREFIX = "net."
+# That of LoRA's random start, whose learning rates then carry over.
+_ROW_LENGTH = 3**-0.5
 
 
 class Outcome(NamedTuple):
@@ -28,6 +33,7 @@ class Outcome(NamedTuple):
     trained: adapt.Plan | None = None
     """And as they were merged."""
     margin: float | None = None
+    worst_margin: float | None = None
     held_out: Tensor | None = None
     """The numbers of the session's images that were in no batch."""
 
@@ -121,7 +127,11 @@ def open_backbone(
 
 
 def open_for_base(backbone: Backbone, config: Config, views: Views, images: Tensor, seed: int) -> adapt.Plan | None:
-    """Make the last `base.blocks` blocks trainable. Their adapters take the components that `images` use most."""
+    """Make the last `base.blocks` blocks trainable, whole or through adapters on all their linear layers.
+
+    An adapter takes the directions of A from the method. B starts at zero and A's rows have one length, so that one
+    learning rate suits every layer and method.
+    """
     s, method = config.base, METHODS.find("base.method", config.base.method)
     if method.unfreezes:
         backbone.unfreeze(s.blocks)
@@ -136,12 +146,12 @@ def open_for_base(backbone: Backbone, config: Config, views: Views, images: Tens
             s.rank,
             None,
             method=s.method,
-            mode="ipm" if method.matrix else "kpm",
             seed=seed,
             distributed=runtime.world_size() > 1,
             new=stats if method.needs_new else None,
         )
-    adapt.inject(backbone, plan)
+    factors = {name: (torch.zeros_like(b), _ROW_LENGTH * F.normalize(a)) for name, (b, a) in plan.factors.items()}
+    adapt.inject(backbone, plan := replace(plan, factors=factors))
     return plan
 
 

@@ -53,7 +53,7 @@ def run(
     # Train and merge.
     if groups:
         views.freeze(frozen_stages)
-        lesson.start(memory.sample(views, trained))
+        lesson.start(memory.sample(views, trained, schedule.start_images))
         batches = Batches(views, trained, schedule.batch, seed, thinning=_thinning(schedule, classifier))
         if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))

@@ -50,5 +50,7 @@ def _rewritten(state: State, change: Callable[[str], str | None]) -> list[dict[s
             record[key] = [name for name in map(change, record[key]) if name is not None]
         pairs = (pair | {key: change(pair[key]) for key in ("class", "with")} for pair in record.get("confusable", ()))
         record["confusable"] = [pair for pair in pairs if None not in pair.values()]
+        if offsets := record.get("confidence", {}).get("offsets"):
+            record["confidence"]["offsets"] = {new: offsets[old] for old in offsets if (new := change(old)) is not None}
     history[-1].setdefault("edits", []).append(uuid.uuid4().hex[:16])
     return history

@@ -56,11 +56,7 @@ def run(
         classifier.grow(int((images.labels.unique() >= old).sum()))
 
     # Judge: classes that the model already tells apart get no training.
-    margin, separated = None, False
-    if schedule.margin is not None and head.uses_means:
-        views.cache(sample)
-        margin = head.margin(views.features(sample, "judge"), views.labels(sample).to(backbone.device))
-        separated = margin is not None and margin >= schedule.margin
+    margin, worst_margin, separated = _judge(classifier, views, sample, schedule)
     shuffled = views.new if schedule.replay is not None else torch.cat([views.new, views.exemplars])
     steps = loop.count_steps(schedule, len(shuffled)) if memory.has_rivals(head) and not separated else 0
     # Where the head learns from the scatter of the session's images, it gets more views of a sample of them.
@@ -87,14 +83,39 @@ def run(
         distill = schedule.distill if frozen_stages < backbone.stages else 0
         anchors = _prepare(views, batches, steps, distill)
         objective = Objective(classifier, views, schedule.losses, anchors=anchors)
-        witnesses = memory.sample(views, views.exemplars[len(views.exemplars) - len(lent or ()) :])
-        with _following(lesson, views, witnesses if head.uses_means else witnesses[:0]):
+        witnesses = _witnesses(views, len(lent or ())) if head.uses_means else sample[:0]
+        with _following(lesson, views, witnesses):
             steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     trained = adapt.merge(backbone)
 
     # Remember.
     fitted = lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]))
-    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, trained, margin)
+    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, trained, margin, worst_margin)
+
+
+def _judge(
+    classifier: Classifier, views: Views, sample: Tensor, schedule: SessionSchedule
+) -> tuple[float | None, float | None, bool]:
+    """The session's mean margin and its worst, and whether they reach those that are set."""
+    head, stored = classifier.head, classifier.memory
+    if schedule.margin is None or not head.uses_means:
+        return None, None, False
+    views.cache(sample)
+    features, labels = views.features(sample, "judge"), views.labels(sample).to(stored.owners.device)
+    margin, worst = head.margin(features, labels), None
+    if schedule.worst_margin is not None:
+        # A single exemplar is too little to train a look-alike against, so such a class does not count.
+        counted = (views.labels(views.exemplars).bincount() > 1).to(stored.owners.device)[stored.owners]
+        worst = head.worst_margin(features, labels, stored.samples[counted], stored.owners[counted])
+    close = worst is not None and schedule.worst_margin is not None and worst < schedule.worst_margin
+    return margin, worst, margin is not None and margin >= schedule.margin and not close
+
+
+def _witnesses(views: Views, lent: int) -> Tensor:
+    """The exemplars that show how old classes drift: those of classes with several, and the lent ones first."""
+    exemplars = views.exemplars.roll(lent)
+    labels = views.labels(exemplars)
+    return memory.sample(views, exemplars[labels.bincount()[labels] > 1])
 
 
 def _calibrated(views: Views, config: Config, grid: int, old: int) -> Tensor:

@@ -24,9 +24,9 @@ _ENOUGH = 16
 _SUMMED_AT_ONCE = 4096
 
 
-def sample(views: Views, images: Tensor) -> Tensor:
+def sample(views: Views, images: Tensor, limit: int = _ENOUGH) -> Tensor:
     """Enough of these images to stand for all of them before training."""
-    return images[first_of_each_class(views.labels(images), _ENOUGH)]
+    return images[first_of_each_class(views.labels(images), limit)]
 
 
 def has_rivals(head: Head) -> bool:

@@ -141,6 +141,7 @@ def _describe(outcome: Outcome, stages: int) -> dict[str, Any]:
     plan = outcome.plan or adapt.Plan({}, [], {})
     return {
         "margin": outcome.margin,
+        "worst_margin": outcome.worst_margin,
         "steps": outcome.steps,
         "changed_backbone": outcome.frozen_stages < stages,
         "frozen_stages": outcome.frozen_stages,

@@ -82,6 +82,8 @@ CASES = {
     "prototype.temperature": (2, PROTOTYPE),
     "base.blocks": 2,
     "base.method": "lora",
+    "base.start_images": (2, PROTOTYPE),
+    "session.worst_margin": (5, PROTOTYPE | {"session.margin": -1}),
     "base.rank": (2, {"base.method": "lora"}),
     "base.drop_patches": (0.5, PROTOTYPE),
     "base.drop_until": (0.1, PROTOTYPE | {"base.drop_patches": 0.5}),

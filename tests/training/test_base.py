@@ -23,9 +23,7 @@ def test_adapters_change_only_the_blocks_weights_and_by_their_rank(recipes, meth
     changes = {key: value - before[key] for key, value in learner.model.backbone.net.state_dict().items()}
     assert len(layers) == 8
     assert {key for key, change in changes.items() if change.any()} == {f"{name}.weight" for name in layers}
-    # Factors that start from W's own components change by B'A' − BA.
-    most = 3 if method == "lora" else 6
-    assert all(torch.linalg.matrix_rank(changes[f"{name}.weight"], rtol=1e-3) <= most for name in layers)
+    assert {int(torch.linalg.matrix_rank(changes[f"{name}.weight"], rtol=1e-3)) for name in layers} <= {1, 2, 3}
 
 
 @pytest.mark.parametrize("settings", [ADAPTERS, {"base.blocks": 2}, {"base.blocks": 1, "base.focus": 0.5}])
