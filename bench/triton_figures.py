@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench.scan_instructions import loops, resources
 from ckpd_fast.files import write_json
-from ckpd_fast.kernels import adapter, covariance
+from ckpd_fast.kernels import adapter, covariance, spectrum
 
 
 def launches():
@@ -28,6 +28,7 @@ def launches():
         yield f"YᵀX, {name}", covariance.accumulate, (cross, sumsq, x, wide, None)
         yield f"W' + BA, {name}", adapter.merge, (*layer[:3], dtype)
         yield f"few tokens, {name}", adapter.fused, (x[:16], *layer)
+    yield "eigenvalues", spectrum.eigenvalues, (torch.zeros(2, 768, 768, dtype=torch.float64),)
     narrow = layer[0], torch.zeros(3072, 64), torch.zeros(64, 768), layer[3]
     yield "more tokens, rank 64", adapter.fused, (x[:512], *narrow)
     yield "XᵀX, scaled bfloat16", covariance.accumulate, (square, None, x, x, torch.ones(60))

@@ -14,10 +14,11 @@ def test_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     command = [sys.executable, "-m", "bench.triton_figures", "--store", tmp_path / "figures.json"]
     subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
     kernels = json.loads((tmp_path / "figures.json").read_bytes())["kernels"]
-    names = ("product_kernel", "parts_kernel", "reduce_kernel", "merge_kernel", "fused_kernel")
+    products = ("product_kernel", "merge_kernel", "fused_kernel")
+    names = (*products, "parts_kernel", "reduce_kernel", "tridiagonal_kernel", "bisection_kernel")
     assert {(k["kernel"], k["architecture"]) for k in kernels} == {(n, a) for n in names for a in ("sm_80", "sm_90")}
     for kernel in kernels:
-        assert kernel["tensor_cores"] or kernel["kernel"] in ("parts_kernel", "reduce_kernel"), kernel
+        assert kernel["tensor_cores"] or kernel["kernel"] not in products, kernel
         assert kernel["spill_bytes"] == 0, kernel
         assert (kernel["async_copies"] and not kernel["serialised"]) or kernel["kernel"] != "product_kernel", kernel
         # sm_86 and sm_89 run the code for sm_80, with at most 99 KB a block.
