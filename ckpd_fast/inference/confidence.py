@@ -24,6 +24,8 @@ _ENOUGH = 20
 # Then what other sessions say about the spread of scores and the temperature counts as so many images.
 _BORROWED = 8
 _MISTAKE = 0.2
+# Unknown images also score higher beside a class that scores high, so a threshold follows its class only in part.
+_OFFSET = 0.4
 # From about so many images on, their accuracy is known well enough to aim at.
 _MANY = 300
 
@@ -80,9 +82,12 @@ def with_fits(state: State, found: list[Fit | None]) -> State:
 
 def of(state: State) -> Confidence:
     """The stored fits, and a rough estimate for the sessions that have none."""
-    stored, sessions = fits(state), sessions_of_classes(state)
-    pairs = [(fit.temperature, fit.threshold) if fit else (math.nan, math.nan) for fit in stored]
-    values = torch.tensor(pairs)[sessions].T.to(state.device)
+    pairs = [
+        (fit.temperature, fit.threshold + fit.offsets.get(name, 0.0)) if fit else (math.nan, math.nan)
+        for record, fit in zip(state.history, fits(state), strict=True)
+        for name in record["new_classes"]
+    ]
+    values = torch.tensor(pairs).T.to(state.device)
     if values.isnan().any():
         values = torch.where(values.isnan(), torch.stack(rough.estimate(state)), values)
     return Confidence(values[0].clone(), values[1].clone())
@@ -114,9 +119,31 @@ def doubt(state: State) -> str | None:
     return f"{'; '.join(reasons)}. {remedy}" if reasons else None
 
 
-def fit_to(scores: Tensor, labels: Tensor, accept: float, source: str, others: list[Fit]) -> Fit:
-    """From at least two images that nothing was fitted to. Where they are few, `others` steady the result."""
-    best, count = scores.amax(1).double(), len(labels)
+def class_offsets(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each class's threshold should lie from its session's, and the offset that each of these images meets.
+
+    The second leaves the image itself out, so that a threshold can be fitted to the same images.
+    """
+    best, chosen = scores.max(1)
+    sizes = labels.bincount(minlength=scores.shape[1])
+    sums = torch.zeros(len(sizes)).index_add_(0, labels, best - best.mean())
+    within = (best - best.mean() - (sums / sizes)[labels]).square().sum() / max(1, len(labels) - int((sizes > 0).sum()))
+    between = (best.var() - within).clamp(min=0)
+    # The mean of n images is believed as far as n × between outweighs the scatter within a class.
+    doubt = (within / between).nan_to_num(torch.inf).clamp(min=1)
+    own = chosen == labels
+    met = (sums[chosen] - own * (best - best.mean())) / (sizes[chosen] - own.long() + doubt)
+    return _OFFSET * sums / (sizes + doubt), _OFFSET * met
+
+
+def fit_to(
+    scores: Tensor, labels: Tensor, accept: float, source: str, others: list[Fit], offsets: Tensor | float = 0.0
+) -> Fit:
+    """From at least two images that nothing was fitted to. Where they are few, `others` steady the result.
+
+    `offsets` is what each image's best class adds to the threshold.
+    """
+    best, count = (scores.amax(1) - offsets).double(), len(labels)
     temperature, variance, freedom = _temperature(scores, labels), float(best.var()), count - 1
     if others and count < _ENOUGH:
         weights = [min(fit.images, 100) for fit in others]

@@ -15,6 +15,7 @@ from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.pixels import fingerprints
 from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.inference import confidence, scoring
+from ckpd_fast.inference.confidence import Fit
 from ckpd_fast.inference.wording import counted
 from ckpd_fast.state import State
 
@@ -52,12 +53,9 @@ class HeldOutFit:
         if sizes.max() < _FEWEST:
             raise ValueError(f"too few images: the classes of at least one session need {_FEWEST} between them")
         # Largest first, since the others borrow from those that are already fitted.
-        fitted: list[confidence.Fit] = []
+        fitted: list[Fit] = []
         for session in sizes.argsort(descending=True, stable=True)[: int((sizes >= _FEWEST).sum())].tolist():
-            # An image takes the fit of its best class, which need not be its true one.
-            rows = sessions[scores.argmax(1)] == session
-            rows = rows if rows.sum() >= _FEWEST else sessions[labels] == session
-            fitted.append(confidence.fit_to(scores[rows], labels[rows], self._accept, confidence.HELD_OUT, fitted))
+            fitted.append(self._fit(scores, labels, sessions == session, state.classes, fitted))
             fits[session] = fitted[-1]
         changed = confidence.with_fits(state, fits)
         # As any edit, it gets a name, so that a learner opened earlier cannot undo it by saving.
@@ -69,6 +67,16 @@ class HeldOutFit:
         self.images = len(labels)
         self.passed_over = [name for name, size in zip(state.classes, sizes[sessions], strict=True) if size < _FEWEST]
         return changed
+
+    def _fit(self, scores: Tensor, labels: Tensor, members: Tensor, classes: list[str], others: list[Fit]) -> Fit:
+        """For the session whose classes are `members`."""
+        chosen, own = scores.argmax(1), members[labels]
+        offsets, met = confidence.class_offsets(scores[own], labels[own])
+        met = offsets[chosen].masked_scatter(own, met)
+        # An image takes the fit of its best class, which need not be its true one.
+        rows = members[chosen] if members[chosen].sum() >= _FEWEST else own
+        fit = confidence.fit_to(scores[rows], labels[rows], self._accept, confidence.HELD_OUT, others, met[rows])
+        return replace(fit, offsets={classes[number]: float(offsets[number]) for number in labels[own].tolist()})
 
     def _require_enough(self, images: int) -> None:
         if images < (needed := max(_FEWEST, math.ceil(self._accept / (1 - self._accept) - 1e-9))):

@@ -22,23 +22,28 @@ def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
     """`after` with the confidence of every session brought up to date, and `confusable` in its last record."""
     fits = [*_carried_over(before, after), None]
     sessions = confidence.sessions_of_classes(after)
-    for session in sessions[unseen.labels].unique().tolist() if unseen else ():
-        assert unseen
-        rows, earlier = unseen.trusted & (sessions[unseen.labels] == session), fits[session]
-        if rows.sum() < 2 or (earlier and earlier.source == confidence.HELD_OUT):
-            continue
-        others = [fit for fit in fits if fit]
-        accept = others[-1].accept if others else confidence.ACCEPT
-        found = confidence.fit_to(unseen.scores[rows], unseen.labels[rows], accept, confidence.TRAINING, others)
-        lift = _LIFT * float(unseen.handicaps[rows].mean()) * found.spread
-        found = replace(found, threshold=found.threshold + lift, typical=found.typical + lift)
-        # Without an earlier fit, a few extended classes cannot speak for their whole session.
-        covered = torch.isin((sessions == session).nonzero(), unseen.labels).float().mean()
-        if earlier or covered > 0.5 or session == len(before.history):
-            fits[session] = _joined(earlier, found) if earlier else found
+    if unseen:
+        for session in sessions[unseen.labels].unique().tolist():
+            own, earlier = Unseen(*(x[sessions[unseen.labels] == session] for x in unseen)), fits[session]
+            if own.trusted.sum() < 2 or (earlier and earlier.source == confidence.HELD_OUT):
+                continue
+            found = _fitted(own, after.classes, [fit for fit in fits if fit])
+            # A few extended classes cannot speak for a whole session that has no fit yet.
+            whole = session == len(before.history) or 2 * len(own.labels.unique()) > (sessions == session).sum()
+            fits[session] = _joined(earlier, found) if earlier else found if whole else None
     after = confidence.with_fits(after, fits)
     after.history[-1]["confusable"] = _confusable(after, fits, unseen)
     return after
+
+
+def _fitted(unseen: Unseen, classes: list[str], others: list[Fit]) -> Fit:
+    scores, labels, trusted, handicaps = unseen
+    offsets, met = confidence.class_offsets(scores, labels)
+    accept = others[-1].accept if others else confidence.ACCEPT
+    fit = confidence.fit_to(scores[trusted], labels[trusted], accept, confidence.TRAINING, others, met[trusted])
+    lift = _LIFT * float(handicaps[trusted].mean()) * fit.spread
+    named = {classes[number]: float(offsets[number]) for number in labels.unique().tolist()}
+    return replace(fit, threshold=fit.threshold + lift, typical=fit.typical + lift, offsets=named)
 
 
 def _joined(earlier: Fit, later: Fit) -> Fit:
