@@ -20,7 +20,7 @@ _ENOUGH = 4
 _THUMBNAIL = 16
 # Two files show one picture if their thumbnails differ by less than this share of their contrast, and their features
 # have at least this cosine. Resizing and saving again as JPEG stay well within both.
-_SAME_PIXELS, _SAME_FEATURES = 0.1, 0.7
+_SAME_PIXELS, _SAME_FEATURES = 0.2, 0.7
 _ROWS_AT_ONCE = 1024
 
 
