@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 _TILE = 8192
 _WARPS = 16
@@ -17,7 +18,9 @@ _HALVINGS = 60
 
 
 @triton.jit
-def tridiagonal_kernel(matrices, bands, scratch, side, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def tridiagonal_kernel(
+    matrices: tensor, bands: tensor, scratch: tensor, side: tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     """Each pass applies the last reflection, A −= v wᵀ + w vᵀ, and multiplies by the next one, u, as it goes."""
     index = tl.program_id(0).to(tl.int64)
     matrix, band = matrices + index * side * side, bands + index * 2 * side
@@ -36,7 +39,6 @@ def tridiagonal_kernel(matrices, bands, scratch, side, ROWS: tl.constexpr, COLUM
         norm = tl.sqrt(square)
         u = tl.where(columns == step + 1, first + tl.where(first < 0, -norm, norm), row)
         u = u / tl.sqrt(tl.where(square > 0, square + tl.abs(first) * norm, 1.0))
-        # A row's place in a tile never changes, and tiles begin at a multiple of their height.
         start = (step + 1) // ROWS * ROWS
         while start < side:
             rows = start + tl.arange(0, ROWS)
@@ -60,7 +62,7 @@ def tridiagonal_kernel(matrices, bands, scratch, side, ROWS: tl.constexpr, COLUM
 
 
 @triton.jit
-def bisection_kernel(bands, values, side, HALVINGS: tl.constexpr, BLOCK: tl.constexpr):
+def bisection_kernel(bands: tensor, values: tensor, side: tensor, HALVINGS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """T − x I has as many negative pivots as T has eigenvalues below x. All of them lie in [−1, 1]."""
     index = tl.program_id(0).to(tl.int64)
     band, places = bands + index * 2 * side, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -79,7 +81,7 @@ def bisection_kernel(bands, values, side, HALVINGS: tl.constexpr, BLOCK: tl.cons
     tl.store(values + index * side + places, middle, places < side)
 
 
-def eigenvalues(matrices: Tensor, tile: int = _TILE, warps: int = _WARPS) -> Tensor:
+def eigenvalues(matrices: Tensor) -> Tensor:
     """(batch, n) ascending, of whole symmetric (batch, n, n) float64 matrices. It does not wait for the device."""
     batch, side, _ = matrices.shape
     norms = torch.linalg.matrix_norm(matrices)[:, None]
@@ -92,9 +94,9 @@ def eigenvalues(matrices: Tensor, tile: int = _TILE, warps: int = _WARPS) -> Ten
         bands=bands,
         scratch=matrices.new_zeros(batch, 3, side),
         side=side,
-        ROWS=tile // columns,
+        ROWS=_TILE // columns,
         COLUMNS=columns,
-        num_warps=warps,
+        num_warps=_WARPS,
     )
     bisection_kernel[(batch, triton.cdiv(side, _VALUES_PER_PROGRAM))](
         bands=bands, values=values, side=side, HALVINGS=_HALVINGS, BLOCK=_VALUES_PER_PROGRAM, num_warps=2

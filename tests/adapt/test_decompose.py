@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 import ckpd_fast as ckpd
+from ckpd_fast.adapt import Site
+from ckpd_fast.adapt.decomposition.condensed import condensed
 from ckpd_fast.ops.svd import gram, grouping
 from tests.adapt.oracle import covariance, distance, inputs_of, mlp, paper
 
@@ -130,3 +132,15 @@ def test_statistics_and_plans_survive_a_file(calibrated, tmp_path):
     (tmp_path / "plan").write_bytes((tmp_path / "plan").read_bytes()[:-9])
     with pytest.raises(ValueError, match="damaged or truncated"):
         ckpd.Plan.load(tmp_path / "plan")
+
+
+@pytest.mark.parametrize(("least", "rows"), [(1e-1, 16), (1e-4, 48)])
+def test_a_tall_weight_is_condensed_only_while_that_keeps_its_spectrum(least, rows):
+    layer = nn.Linear(16, 48)
+    u, v = (torch.linalg.qr(torch.randn(side, 16)).Q for side in (48, 16))
+    layer.weight.data = u * least ** torch.linspace(0, 1, 16) @ v.T
+    stats = ckpd.calibrate(layer, [torch.randn(100, 16) * torch.logspace(0, -1, 16)])
+    site = Site("", layer.weight.detach(), stats, 0.01, torch.Generator())
+    found, exact = (torch.linalg.svdvals(matrix.double()) for matrix in (condensed(site), site.weighted()))
+    assert len(condensed(site)) == rows
+    torch.testing.assert_close(found, exact, rtol=1e-3, atol=0)

@@ -42,7 +42,7 @@ def calibrate(
     """Run `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
     The model, its modes and the global random state are left as they were. Sums are float32 under any autocast.
-    On a model from `quantize`, the pass runs in int8, which is faster and moves the factors by a tenth or two.
+    On a model from `quantize`, the pass runs in int8, which is faster and can move BA by 40% of its norm.
     `skipped` in the result names every weight matrix that was passed over.
 
     Args:
