@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import tensor
 
 _TILE = 8192
-_WARPS = 16
+_WARPS = 8
 _VALUES_PER_PROGRAM = 64
 # One for each bit of a float64, and a few for the width of the first interval.
 _HALVINGS = 60

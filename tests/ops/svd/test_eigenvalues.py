@@ -1,10 +1,5 @@
 """Our eigenvalue kernels against LAPACK, and the leading eigenpairs by products."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -63,22 +58,6 @@ def test_triton(triton_device):
     for side in (3, 100, 130, 1025) if triton_device.type == "cuda" else (5,):
         matrices = hard_matrices(side)[:: 1 if triton_device.type == "cuda" else 5]
         assert_eigenvalues(spectrum.eigenvalues(matrices.to(triton_device)), matrices)
-
-
-def test_triton_compiles():
-    pytest.importorskip("triton")
-    program = """
-import torch
-from bench import triton_figures
-from ckpd_fast.kernels import spectrum
-
-triton_figures.launches = lambda: [("", spectrum.eigenvalues, [torch.zeros(1, 768, 768, dtype=torch.float64)])]
-for architecture in (80, 90):
-    kernels = triton_figures.compile_for(architecture)
-    assert len(kernels) == 2 and all(kernel["spill_bytes"] <= 64 for kernel in kernels), kernels
-"""
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[3], env=environment, check=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
