@@ -38,6 +38,7 @@ _FIXED_BACKBONE = Idle(
 _ETF = Idle("the etf head does not score by class means", lambda c, g: c.head == "etf")
 _NO_MEANS = Idle("session.means is 0", lambda c, g: not g.means)
 _MIXUP = Idle("under Mixup every row gets a backward pass", lambda c, g: g.focus < 1 and g.augment.mixup)
+_NO_DROPPING = Idle("base.drop_patches is 0", lambda c, g: not g.drop_patches)
 _NO_ADAPTERS = Idle("this adapt.method has no adapters", lambda c, g: g.method in ("freeze", "full"))
 _NAMED = Idle("adapt.select names the layers", lambda c, g: not isinstance(g.select, str))
 _NOT_OURS = Idle(
@@ -182,7 +183,8 @@ class BaseSchedule(Schedule):
         _FIXED_BACKBONE,
         Idle("the etf head reads every patch", lambda c, g: c.head == "etf"),
     ] = 0.0
-    drop_until: Annotated[Share, _NO_STEPS, Idle("base.drop_patches is 0", lambda c, g: not g.drop_patches)] = 0.85
+    max_patches: Annotated[PositiveInt | None, _NO_STEPS, _NO_DROPPING] = None
+    drop_until: Annotated[Share, _NO_STEPS, _NO_DROPPING] = 0.85
 
 
 class SessionSchedule(Schedule):

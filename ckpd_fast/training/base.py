@@ -77,7 +77,8 @@ def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None
     backbone, patches = classifier.backbone, classifier.backbone.grid**2
     if not (schedule.drop_patches and schedule.blocks and classifier.head.uses_means) or backbone.hierarchical:
         return None
-    return Thinning(patches, max(1, round((1 - schedule.drop_patches) * patches)), schedule.drop_until)
+    kept = min(round((1 - schedule.drop_patches) * patches), schedule.max_patches or patches)
+    return Thinning(patches, max(1, kept), schedule.drop_until)
 
 
 def _focus(schedule: BaseSchedule, steps: int, classifier: Classifier, images: int) -> Focus | None:

@@ -86,6 +86,7 @@ CASES = {
     "session.worst_margin": (5, PROTOTYPE | {"session.margin": -1}),
     "base.rank": (2, {"base.method": "lora"}),
     "base.drop_patches": (0.5, PROTOTYPE),
+    "base.max_patches": (3, PROTOTYPE | {"base.drop_patches": 0.5}),
     "base.drop_until": (0.1, PROTOTYPE | {"base.drop_patches": 0.5}),
     **{f"{group}.stop_loss": (100, {f"{group}.steps": 21}) for group in ("base", "session")},
     "data.exemplars": 2,
