@@ -21,6 +21,7 @@ from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
 
 _CALIBRATION_TOKENS = 3072
+_FOR_CONFIDENCE = 192
 
 
 def run(
@@ -53,7 +54,9 @@ def run(
     # Train and merge.
     if groups:
         views.freeze(frozen_stages)
-        lesson.start(memory.sample(views, trained, schedule.start_images))
+        # With no held-out images, confidence is estimated from those whose features are known before training.
+        wanted = math.ceil(_FOR_CONFIDENCE / head.classes) if schedule.hold_out and not len(held_out) else 0
+        lesson.start(memory.sample(views, trained, max(schedule.start_images, wanted)))
         batches = Batches(views, trained, schedule.batch, seed, thinning=_thinning(schedule, classifier))
         if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))
