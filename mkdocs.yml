@@ -31,14 +31,18 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
+  - tutorial.md
   - Guides:
       - own-data.md
+      - images.md
       - adapters.md
+      - int8.md
       - ops.md
       - extending.md
   - Results:
       - benchmarks.md
+      - photos.md
       - experiments.md
       - benchmark-cases.md
   - Reference:
@@ -46,6 +50,7 @@ nav:
       - commands.md
       - settings.md
       - method.md
+      - decomposition.md
       - glossary.md
       - changelog.md
   - Development:
