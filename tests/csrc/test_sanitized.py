@@ -37,10 +37,8 @@ def test_native_tests_pass_under_the_sanitizers(cache):
         "CKPD_TEST_CPU_BUILD": str(folder / "libckpd_cpu.so"),
         "CKPD_TEST_HOST_BUILD": str(on_host.result()),
     }
-    tests = [
-        f"tests/ops/test_{name}.py" for name in ("scan", "conv", "carried_states", "covariance", "int8", "transformer")
-    ]
-    tests = [test for test in tests if (ROOT / test).exists()]
+    names = "scan", "conv", "carried_states", "covariance", "int8", "blocks"
+    tests = [*(f"tests/ops/test_{name}.py" for name in names), "tests/ops/svd/test_eigenvalues.py"]
     command = [sys.executable, "-m", "pytest", "-vs", "-p", "no:cacheprovider", "-k", "test_native", *tests]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-6000:]
