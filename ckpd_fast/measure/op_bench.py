@@ -57,7 +57,7 @@ def _case(
     exact = work.call(*(x.double() for x in inputs), backend=REFERENCE)
     with recording() as choices:
         error = relative_error(work.call(*(x.clone() for x in inputs), backend="auto"), exact)
-    if not error <= max(TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]), 8 * matmul_error(device)):
+    if not error <= max(TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]), 8 * matmul_error(device), work.rounding):
         raise ValueError(f"{op} is off by {error:.1e} at {sizes}, so nothing was timed; run ckpd doctor")
     leaves = [x.requires_grad_() for x in inputs[work.differentiable]] if backward else []
     grad = torch.randn_like(exact, dtype=dtype)

@@ -25,6 +25,8 @@ class Workload:
     """Beside the op's own reference."""
     differentiable: slice = field(default_factory=lambda: slice(0))
     """The inputs that get gradients."""
+    rounding: float = 0.0
+    """The error that the op is allowed by design, where that is more than its dtype's."""
 
 
 def _covariance(cov: Tensor, x: Tensor, backend: str) -> Tensor:
@@ -101,6 +103,11 @@ def _inner_call(*inputs: Tensor, backend: str) -> Tensor:
     return ops.mamba_inner_fn(xz, taps, bias, to_states, to_steps, out, None, A, backend=backend)
 
 
+def _int8(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    """The exact result is that of the unrounded layer."""
+    return ops.int8_linear(x, weight, backend="float" if x.dtype == torch.float64 else backend)
+
+
 def _least(matrices: Tensor, rank: Tensor, backend: str) -> Tensor:
     """Singular values, since a vector's sign is free. `rank` is given by its length."""
     return torch.stack([s for _, s, _ in ops.batched_svd(matrices, len(rank), backend=backend)])
@@ -127,6 +134,14 @@ WORKLOADS = Registry(
             ],
             lambda x, b, a, frozen, backend: ops.adapter_linear(x, frozen, b, a, backend=backend),
             differentiable=slice(3),
+        ),
+        "int8_linear": Workload(
+            {"tokens": 1040, "d_in": 384, "d_out": 1536},
+            lambda dtype, tokens, d_in, d_out: [randn(tokens, d_in).to(dtype), randn(d_out, d_in)],
+            _int8,
+            {"linear in float32": lambda x, weight: torch.nn.functional.linear(x.float(), weight).to(x.dtype)},
+            differentiable=slice(1),
+            rounding=3e-2,
         ),
         "batched_svd": Workload(
             {"matrices": 4, "rows": 3072, "columns": 768, "rank": 128},
