@@ -31,7 +31,7 @@ _LARGEST_GROUP, _KEPT = 0.7, 3
 # Distances as shares of the usual one between two images of a class: within a group, and between copies.
 _ALIKE, _COPY = 0.9, 0.25
 _ROUNDING, _SELDOM = 1e-3, 0.01
-_RIDGE = 0.1
+_RIDGE = 0.03
 
 
 class Unseen(NamedTuple):
@@ -85,8 +85,9 @@ def cross_validated(
     held = torch.isin(images, held_out)
     drifted = None if held.any() else before
     eligible = torch.isin(images, drifted[0]) if drifted else torch.ones_like(held)
-    rows = _chosen_rows(labels, eligible, held, max(_MOST_HELD, min(_ROWS, _SCORES // classes)))
+    rows = _chosen_rows(labels, eligible if drifted else held, max(_MOST_HELD, min(_ROWS, _SCORES // classes)))
     folds = _folds(_groups(features, labels, rows), labels)
+    rows = rows[eligible[rows]]
     queries = features[rows]
     if drifted:
         numbers, order = drifted[0].sort()
@@ -110,10 +111,10 @@ def _places(labels: Tensor) -> Tensor:
     return (torch.arange(len(labels)) - torch.searchsorted(ordered, ordered))[order.argsort()]
 
 
-def _chosen_rows(labels: Tensor, eligible: Tensor, held: Tensor, most: int) -> Tensor:
-    """The rows to score: as many of each class, and held-out ones first. Of very many classes, only some take part."""
+def _chosen_rows(labels: Tensor, preferred: Tensor, most: int) -> Tensor:
+    """As many rows of each class, the `preferred` ones first. Of very many classes, only some take part."""
     order = torch.randperm(len(labels), generator=generator(0, "unseen"))
-    order = torch.cat([order[held[order]], order[(eligible & ~held)[order]]])
+    order = torch.cat([order[preferred[order]], order[~preferred[order]]])
     places = _places(labels[order])
     firsts = labels[order[places == 0]][: most // _FEWEST_ROWS]
     taking_part = torch.isin(labels[order], firsts)
