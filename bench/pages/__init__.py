@@ -15,6 +15,7 @@ from ckpd_fast.report import plots, tables
 
 BLOCKS = {
     "speed": speed.comparisons,
+    "headline": speed.headline,
     "cases": speed.cases,
     "job": speed.whole_job,
     "cuda scan": speed.cuda_scan,
@@ -22,6 +23,7 @@ BLOCKS = {
     "language model": accuracy.language_model,
     "commands": commands.reference,
     # These take patterns of files under bench/results/experiments/, without the suffix.
+    "gained and lost": accuracy.gained_and_lost,
     "summary": partial(accuracy.report_table, tables.summary),
     "by session": partial(accuracy.report_table, tables.accuracy),
     "retained": partial(accuracy.report_table, tables.retained),

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from bench.pages.stored import number, read, read_all, span, table
@@ -10,6 +11,7 @@ from bench.targets import PEERS, TARGETS
 from ckpd_fast.measure.timing import milliseconds
 
 Record = dict[str, Any]
+_OURS = "ckpd run small"
 
 
 def _machines() -> dict[str, list[Record]]:
@@ -78,22 +80,47 @@ def cases() -> str:
     return "\n".join(parts)
 
 
-def whole_job(pattern: str = "job*") -> str:
-    """The median time and the mean accuracy over the stored rounds, for each machine."""
+def _job(runs: list[Record]) -> tuple[float, float, float]:
+    """The median seconds, the mean accuracy and the highest peak over the stored rounds."""
+    seconds, accuracies, peaks = ([run[key] for run in runs] for key in ("seconds", "accuracy", "peak_mb"))
+    return statistics.median(seconds), statistics.fmean(accuracies), max(peaks)
+
+
+def _machine(hardware: Record) -> str:
+    cpu = f", {hardware['instructions']}, {hardware['threads']} threads"
+    return hardware["device"] + cpu * (hardware["device"] == hardware["cpu"])
+
+
+def whole_job() -> str:
     parts = []
-    for stored in read_all(f"whole/{pattern}").values():
-        hardware, rows = stored["environment"]["hardware"], []
-        ours = statistics.median(run["seconds"] for run in stored["runs"]["ckpd run small"])
+    for stored in read_all("whole/job*").values():
+        ours, rows = _job(stored["runs"][_OURS])[0], []
         for name, runs in stored["runs"].items():
-            seconds = statistics.median(run["seconds"] for run in runs)
-            accuracy = statistics.fmean(run["accuracy"] for run in runs)
-            peak = max(run["peak_mb"] for run in runs)
+            seconds, accuracy, peak = _job(runs)
             rows.append([name, len(runs), number(seconds), f"{seconds / ours:.2f}×", number(peak), f"{accuracy:.1f}"])
-        machine = hardware["device"]
-        if machine == hardware["cpu"]:
-            machine += f", {hardware['instructions']}, {hardware['threads']} threads"
-        parts.append(table([machine, "Runs", "Seconds", "Time over ours", "Peak MB", "Average accuracy (%)"], rows))
+        header = ["Runs", "Seconds", "Time over ours", "Peak MB", "Average accuracy (%)"]
+        parts.append(table([_machine(stored["environment"]["hardware"]), *header], rows))
     return "\n".join(parts)
+
+
+def headline() -> str:
+    """The README's lines on speed, from the CPU that timed the whole job."""
+    stored = read("whole/job")
+    hardware = stored["environment"]["hardware"]
+    (ours, own), (theirs, other) = (_job(stored["runs"][name])[:2] for name in (_OURS, "PEFT, frozen after the base"))
+    rows = [
+        [
+            "CIFAR-100, nine sessions",
+            "a script with transformers and PEFT",
+            f"{theirs / ours:.1f}×, at {own:.1f}% accuracy against {other:.1f}%",
+        ]
+    ]
+    machine = _machine(hardware)
+    for key in ("int8 step", "equal work", "scan long"):
+        if races := list(_races(key, _machines()[machine])):
+            ratio = min(peer["seconds"] / mine["seconds"] for mine, _, peer in races)
+            rows.append([*_comparison(key, races)[:2], f"{ratio:.1f}×"])
+    return table([machine, "Against", "Times as fast"], rows, words=3)
 
 
 def cuda_scan() -> str:
@@ -110,10 +137,15 @@ def cuda_scan() -> str:
 
 
 def triton() -> str:
-    """One row for each kernel, with the figures of both architectures side by side."""
-    keys, rows = ("case", "kernel"), defaultdict(list)
+    """One row for each kernel. Where a case launches it several times, the launch with the most registers stands."""
+    keys, rows = ("case", "kernel"), defaultdict(lambda: defaultdict(list))
     for kernel in read("compiled/triton")["kernels"]:
         figures = {key: value for key, value in kernel.items() if key not in (*keys, "architecture")}
-        rows[tuple(kernel[key] for key in keys)].append(figures)
+        rows[tuple(kernel[key] for key in keys)][kernel["architecture"]].append(figures)
+
+    def cells(launches: dict[str, list[Record]]) -> list[str]:
+        a, b = (max(launches[name], key=itemgetter("registers")) for name in ("sm_80", "sm_90"))
+        return [f"{a[figure]} / {b[figure]}".strip(" /") for figure in a]
+
     header = [key.replace("_", " ").capitalize() for key in (*keys, *figures)]
-    return table(header, [[*key, *(f"{a[f]} / {b[f]}".strip(" /") for f in a)] for key, (a, b) in rows.items()], 2)
+    return table(header, [[*key, *cells(launches)] for key, launches in rows.items()], words=2)
