@@ -43,7 +43,16 @@ void pack(const ckpd_int8& c, int64_t number, int thread) {
 
 // Copies a (rows, columns) matrix into dense rows of `width`, padded with zeros.
 void gather(float* to, int64_t width, const float* from, int64_t rows, int64_t columns, int64_t row, int64_t column) {
-    for (int64_t i = 0; i < rows; ++i) {
+    int64_t i = 0;
+    for (; row == 1 && columns >= width && i + kLanes <= rows; i += kLanes) {
+        for (int64_t j = 0; j < width; j += kLanes) {
+            Vec square[kLanes];
+            for (int k = 0; k < kLanes; ++k) square[k] = load(from + i + (j + k) * column);
+            transpose(square);
+            for (int k = 0; k < kLanes; ++k) store(to + (i + k) * width + j, square[k]);
+        }
+    }
+    for (; i < rows; ++i) {
         for (int64_t j = 0; j < width; j += kLanes) {
             store(to + i * width + j, j < columns ? load(from + i * row + j * column, columns - j, column) : Vec{});
         }
