@@ -26,7 +26,7 @@ struct TileRegisters {
             uint16_t bytes[16];
             uint8_t rows[16];
         } shape = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-        asm volatile("ldtilecfg %0" ::"m"(shape));
+        _tile_loadconfig(&shape);
     }
     ~TileRegisters() { _tile_release(); }
 };
