@@ -81,7 +81,7 @@ def _problems(error: ValidationError) -> Iterator[str]:
 
 
 def _locate(source: str, beside: Path) -> Path:
-    if source in preset_names():
+    if source in preset_names() or (source.startswith("0.1/") and (PRESETS / f"{source}.toml").is_file()):
         return PRESETS / f"{source}.toml"
     if not (path := beside / Path(source).expanduser()).is_file():
         raise ValueError(f"{source} is neither a file nor a preset; the presets are {', '.join(preset_names())}")
@@ -101,7 +101,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> tuple[dict[str, Any], dict[
     parent = tree.pop("extends", None)
     preset, own = ({}, {}) if parent is None else _read(_locate(str(parent), path.parent), (*children, path.resolve()))
     tree = {"name": path.stem} | tree
-    return (_merge(preset, tree), own) if path.parent == PRESETS else (preset, _merge(own, tree))
+    return (_merge(preset, tree), own) if PRESETS in path.parents else (preset, _merge(own, tree))
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpd_fast.config.loading import checked
+from ckpd_fast.config.names import EARLIER_PRESETS
 from ckpd_fast.config.schema import FIXED_BY_BASE, Config
 from ckpd_fast.config.trees import differences
 from ckpd_fast.data.benchmark import Benchmark
@@ -20,7 +21,9 @@ _FREE = ("runtime.", "data.root", "data.splits", "data.then")
 def same_settings(results: dict[str, Any], config: Config, out: Path) -> dict[str, Any]:
     """The stopped run's `results`, once they are known to be of this config."""
     if changed := _changed_settings(results["config"], config, out):
-        raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}")
+        raise ValueError(
+            f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}. {EARLIER_PRESETS}"
+        )
     return results
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ckpd_fast import files, runtime
+from ckpd_fast.config.names import EARLIER_PRESETS
 
 _KIND = "checkpoint"
 
@@ -38,6 +39,7 @@ class Checkpoint:
             if header["identity"] != self.identity:
                 raise ValueError(
                     f"{self.path} is from other images or settings; use those, or start again without resume"
+                    + (f". {EARLIER_PRESETS}" if self.base else "")
                 )
             if header.get("layout", self.layout) != self.layout:
                 raise ValueError(

@@ -32,7 +32,7 @@ def test_values_as_typed(text, value):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"rank = 3", "did you mean adapt.rank"),
+        (b"rank = 3", "did you mean base.rank or adapt.rank"),
         (b"adapt.rank = 0", "adapt.rank: it should be greater than 0"),
         (b"adapt.rank =", "not valid TOML"),
         (b'extends = "bad.toml"', "extends itself"),
