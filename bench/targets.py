@@ -36,5 +36,8 @@ PEERS = {
     "stock": "the stock PyTorch code",
     "stock, in pieces of 4 rows": "three-matmul adapters and a scan loop, 4 rows at a time",
     "use_mambapy": "transformers with mambapy",
-    **{f"torch.compile, {n} steps fused": "a loop over time under torch.compile" for n in (4, 14, 16)},
+    **{
+        f"PyTorch loop under torch.compile, {steps} steps fused": "a PyTorch loop under torch.compile"
+        for steps in (4, 14, 16)
+    },
 }
