@@ -32,7 +32,6 @@ BLOCKS = {
     "cost": partial(accuracy.report_table, tables.cost),
 }
 PLOTS = {
-    "accuracy.png": lambda: plots.accuracy_curves(accuracy.runs("test/*")),
     "language-model.png": accuracy.language_model_plot,
 }
 _BLOCK = re.compile(r"(<!-- (?!end )([\w. ]+?)(?:: ([^\n]+?))? -->\n).*?(<!-- end -->)", re.S)
