@@ -14,7 +14,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from transformers import AutoImageProcessor, AutoModel
 
 MODEL = "facebook/dinov2-small"
-# The fastest on a CPU: a small batch's activations stay in the caches.
+# On a CPU a small batch's activations stay in the caches.
 BATCH = 4
 
 
