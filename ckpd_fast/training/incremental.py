@@ -62,7 +62,7 @@ def run(
     # Where the head learns from the scatter of the session's images, it gets more views of a sample of them.
     count = schedule.augment.fixed_views if schedule.whiten and head.uses_means and not separated else 1
     if separated:
-        reporter.note("No training was needed: these classes are already told apart.")
+        reporter.note("No training was done: these classes are already as far apart as session.margin asks.")
         # With no augmented views, down-weight the covariance update.
         lesson.whiten /= max(schedule.augment.fixed_views, 1)
 
@@ -112,10 +112,11 @@ def _judge(
 
 
 def _witnesses(views: Views, lent: int) -> Tensor:
-    """The exemplars that show how old classes drift: those of classes with several, and the lent ones first."""
-    exemplars = views.exemplars.roll(lent)
-    labels = views.labels(exemplars)
-    return memory.sample(views, exemplars[labels.bincount()[labels] > 1])
+    """The exemplars that show how old classes drift: a class's lent images if it has several, or else all of them."""
+    labels = views.labels(views.exemplars)
+    is_lent = torch.arange(len(labels)) >= len(labels) - lent
+    several_lent = labels[is_lent].bincount(minlength=len(labels))[labels] > 1
+    return memory.sample(views, views.exemplars[torch.where(several_lent, is_lent, labels.bincount()[labels] > 1)])
 
 
 def _calibrated(views: Views, config: Config, grid: int, old: int) -> Tensor:
