@@ -11,7 +11,7 @@ from ckpd_fast.ops.cuda.driver import Driver
 
 _SCHEDULERS = 4  # in a multiprocessor
 _BUSY_WARPS = 4  # for a scheduler, enough to hide their waits
-# In the time that a busy scheduler gives to one warp's work: a warp that has no other to hide its waits, and the work
+# Estimates, in the time that a busy scheduler gives to one warp: a warp with no other to hide its waits, and a warp
 # with the extra pass and the two launches that segments need.
 _LONE_WARP, _SEGMENTED = 1.4, 1.75
 _SHORTEST_SEGMENT = 32
