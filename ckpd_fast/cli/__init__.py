@@ -89,6 +89,8 @@ def main(arguments: list[str] | None = None) -> None:
     keep_freed_memory()
     # transformers lists the classifier weights that a backbone leaves unused. Missing ones are an error of ours.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # their redrawn lines would litter a log
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")

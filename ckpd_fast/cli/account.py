@@ -53,7 +53,7 @@ def _of_pairs(pairs: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield from list(lines.values())[:_PAIRS_SHOWN]
     if len(lines) > _PAIRS_SHOWN:
         yield f'  and {counted(len(lines) - _PAIRS_SHOWN, "rarer pair")}, listed under "confusable" in model.json'
-    yield "To lessen them, add images that show how the two classes differ with `ckpd learn MODEL FOLDER --extend`."
+    yield "To reduce them, add images that show how the two classes differ with `ckpd learn MODEL FOLDER --extend`."
     yield "`ckpd audit MODEL FOLDER` finds images that are filed under the wrong one."
 
 

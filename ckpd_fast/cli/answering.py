@@ -85,7 +85,9 @@ def evaluate(
     from ckpd_fast.report import plots
 
     options.check_plot("--plot", plot)
-    page = page or plot.with_suffix(".html")
+    if not page and not mistakes.is_replaceable(page := plot.with_suffix(".html")):
+        console.say(f"warning: {page} is not a page of mistakes, and is left as it is; name another file with --page")
+        page = None
     options.check_output("--page", page)
     options.check_output("--wrong", wrong)
     written = [path for path in (plot if plot.suffix else plot.with_suffix(".png"), page, wrong) if path]
@@ -100,7 +102,8 @@ def evaluate(
     else:
         _show_accuracy(result)
     plots.save(plots.confusion(result.confusion), plot)
-    mistakes.write_page(state, samples, predicted, page)
+    if page:
+        mistakes.write_page(state, samples, predicted, page)
     if wrong:
         # Without the byte-order mark, Excel garbles accents.
         rows = [("path", "label", "predicted"), *mistakes.wrong(state, samples, predicted)]

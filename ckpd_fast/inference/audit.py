@@ -41,7 +41,8 @@ def audit(state: State, samples: Sequence[Sample], callback: Callback | None) ->
     if not readable:
         raise ValueError(f"none of the images can be read; {unreadable[0].detail}")
     originals = _originals(features, thumbnails)
-    copies, first_of_class = [], {}
+    copies: list[Finding] = []
+    first_of_class: dict[tuple[int, str], int] = {}
     for number, (sample, original) in enumerate(zip(readable, originals.tolist(), strict=True)):
         first = first_of_class.setdefault((original, sample.label), number)
         if first != number:
@@ -107,7 +108,7 @@ def _misfiled(state: State, samples: Sequence[Sample], features: Tensor, origina
     leads = scores.amax(1) - scores.gather(1, labels[:, None])[:, 0]
     for row in leads.argsort(descending=True, stable=True).tolist():
         if leads[row] > 0 and probabilities[row] > 0.5:
-            sample = samples[judged[row]]
+            sample = samples[int(judged[row])]
             yield Finding(sample.name, sample.label, "misfiled", classes[rivals[row]], float(probabilities[row]))
 
 

@@ -77,7 +77,7 @@ def fits(state: State) -> list[Fit | None]:
 
 def with_fits(state: State, found: list[Fit | None]) -> State:
     records = zip(state.history, found, strict=True)
-    return replace(state, history=[record | {"confidence": asdict(fit)} if fit else record for record, fit in records])
+    return replace(state, history=[record | {"confidence": asdict(fit) if fit else {}} for record, fit in records])
 
 
 def of(state: State) -> Confidence:
@@ -111,7 +111,7 @@ def doubt(state: State) -> str | None:
         f"the probabilities and the unknown threshold of {listed(names)} {reason}"
         for names, reason in (
             (unfitted, "were estimated from images that the model was fitted to, and can be far off"),
-            (few, "are rough, since there are too few images to know them"),
+            (few, "are rough, because they rest on too few images"),
         )
         if names
     ]
@@ -144,7 +144,7 @@ def fit_to(
     `offsets` is what each image's best class adds to the threshold.
     """
     best, count = (scores.amax(1) - offsets).double(), len(labels)
-    temperature, variance, freedom = _temperature(scores, labels), float(best.var()), count - 1
+    temperature, variance, freedom = temperature_for(scores, labels), float(best.var()), count - 1
     if others and count < _ENOUGH:
         weights = [min(fit.images, 100) for fit in others]
         borrowed = min(_BORROWED, sum(weights))
@@ -171,7 +171,7 @@ def _threshold(best: Tensor, spread: float, freedom: int, accept: float) -> floa
     return fmean([quantile, bound], [rank**2, 4])
 
 
-def _temperature(scores: Tensor, labels: Tensor) -> float:
+def temperature_for(scores: Tensor, labels: Tensor) -> float:
     """The most likely one, which is steadier for few images, blended with the one that gives the right mean."""
     gaps, count = scores - scores.amax(1, keepdim=True), len(labels)
     own, second = gaps.gather(1, labels[:, None]).mean(), gaps.topk(min(2, gaps.shape[1])).values[:, -1].mean()

@@ -64,6 +64,11 @@ def write_page(state: State, samples: Sequence[Sample], predicted: Tensor, path:
     write_text(path, page.render(pairs=pairs, all_pairs=len(confused), mistakes=mistakes, images=len(samples)))
 
 
+def is_replaceable(path: Path) -> bool:
+    """Whether there is no file, or only a page that `write_page` wrote."""
+    return not path.is_file() or b"<title>Confused classes</title>" in path.read_bytes()
+
+
 def _inline(pixels: Tensor) -> str:
     Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

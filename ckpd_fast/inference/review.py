@@ -1,11 +1,13 @@
 """What a finished session says about the model: its confidence, and the classes that will be confused."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckpd_fast import runtime
 from ckpd_fast.inference import confidence, rough
 from ckpd_fast.inference.confidence import Fit
 from ckpd_fast.inference.unseen import Unseen
@@ -14,13 +16,16 @@ from ckpd_fast.state import State
 # A pair of classes is reported when this share of one's images is expected to go to the other.
 _CONFUSABLE = 0.08
 _CLASSES_AT_ONCE = 512
+_SETTLED = 3
 # The mean of fewer images is noisier, and scores lower: by about so many deviations for each unit of handicap.
 _LIFT = 1.0
 
 
 def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
     """`after` with the confidence of every session brought up to date, and `confusable` in its last record."""
-    fits = [*_carried_over(before, after), None]
+    # With one or two classes a head has no centre yet, and its scores change too much for a fit to follow them.
+    outgrown = len(before.classes) < min(_SETTLED, len(after.classes))
+    fits: list[Fit | None] = [None] * len(after.history) if outgrown else [*_carried_over(before, after), None]
     sessions = confidence.sessions_of_classes(after)
     if unseen:
         for session in sessions[unseen.labels].unique().tolist():
@@ -31,6 +36,8 @@ def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
             # A few extended classes cannot speak for a whole session that has no fit yet.
             whole = session == len(before.history) or 2 * len(own.labels.unique()) > (sessions == session).sum()
             fits[session] = _joined(earlier, found) if earlier else found if whole else None
+    if outgrown and (newest := fits[-1]):
+        fits = [fit or replace(newest, offsets={}) for fit in fits]
     after = confidence.with_fits(after, fits)
     after.history[-1]["confusable"] = _confusable(after, fits, unseen)
     return after
@@ -89,29 +96,36 @@ def _carried_over(before: State, after: State) -> list[Fit | None]:
 
 def _confusable(state: State, fits: list[Fit | None], unseen: Unseen | None) -> list[dict[str, Any]]:
     """The pairs with a class of this session, in either direction, likeliest first."""
-    record, classes, sessions = state.history[-1], state.classes, confidence.sessions_of_classes(state)
+    record, classes, pairs = state.history[-1], state.classes, []
     names = {*record["new_classes"], *record["extended_classes"]}
     taught = torch.tensor([name in names for name in classes])
-    temperatures, pairs = confidence.of(state).temperatures.cpu(), []
-
-    def look(scores: Tensor, labels: Tensor) -> None:
+    for scores, labels, fit in _evidence(state, fits, unseen, taught):
+        temperature = fit.temperature if fit else confidence.temperature_for(scores, labels)
         present, own, counts = labels.unique(return_inverse=True, return_counts=True)
-        probabilities = (temperatures[labels, None] * scores).softmax(1)
-        shares = scores.new_zeros(len(present), len(classes)).index_add_(0, own, probabilities) / counts[:, None]
-        shares = shares.scatter(1, present[:, None], 0) * (taught[present, None] | taught)
+        sums = scores.new_zeros(len(present), len(classes)).index_add_(0, own, (temperature * scores).softmax(1))
+        shares = (sums / counts[:, None]).scatter(1, present[:, None], 0) * (taught[present, None] | taught)
         for row, rival in (shares >= _CONFUSABLE).nonzero().tolist():
             pairs.append({"class": classes[present[row]], "with": classes[rival], "share": float(shares[row, rival])})
+    return sorted(pairs, key=lambda pair: -pair["share"])
 
-    rest = torch.arange(len(classes))
+
+def _evidence(
+    state: State, fits: list[Fit | None], unseen: Unseen | None, taught: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Fit | None]]:
+    """Scores and labels of images of one session's classes at a time, with that session's fit."""
+    sessions = confidence.sessions_of_classes(state)
+    # An old class without samples would cost a pass of the backbone in every session.
+    wanted = taught.index_fill(0, state.classifier.memory.owners.cpu(), True)
     if unseen:
-        look(unseen.scores, unseen.labels)
-        rest = rest[~torch.isin(rest, unseen.labels)]
-    for part in rest.split(_CLASSES_AT_ONCE) if len(rest) else ():
-        scores, labels = (x.cpu() for x in rough.remembered_scores(state, part.to(state.device)))
-        for session in sessions[labels].unique().tolist():
+        wanted[unseen.labels] = False
+        for session in sessions[unseen.labels].unique().tolist():
+            rows = sessions[unseen.labels] == session
+            yield unseen.scores[rows], unseen.labels[rows], fits[session]
+    for part in runtime.chunks(int(wanted.sum()), _CLASSES_AT_ONCE):
+        found = rough.remembered_scores(state, wanted.nonzero()[part, 0].to(state.device))
+        for session in sessions[found[1].cpu()].unique().tolist():
+            scores, labels = (x.cpu()[sessions[found[1].cpu()] == session] for x in found)
             if fit := fits[session]:
                 # Stored samples score their own class too highly, by as much as their best score is above the usual.
-                rows = (sessions[labels] == session).nonzero()[:, 0]
-                scores[rows, labels[rows]] -= (scores[rows].amax(1).mean() - fit.typical).clamp(min=0)
-        look(scores, labels)
-    return sorted(pairs, key=lambda pair: -pair["share"])
+                scores[torch.arange(len(labels)), labels] -= (scores.amax(1).mean() - fit.typical).clamp(min=0)
+            yield scores, labels, fit

@@ -145,8 +145,9 @@ def test_audit_finds_misfiled_images_that_the_model_has_learned_and_copies(ckpd,
     found = rows(ckpd("audit", "model", folder).out)
     assert next(iter(found[0])) == "path"
     brief = [(Path(row["path"]).name, row["problem"], Path(row["detail"]).name) for row in found]
+    # The tiny backbone is random, and gets two of the other 37 images wrong as well.
     assert {row[:2] for row in brief[:2]} == {("=stray.png", "misfiled"), ("taken.png", "misfiled")}
-    assert ("=stray.png", "misfiled", "a") in brief and len(brief) <= 7 and brief[-1][:2] == ("bad.png", "unreadable")
+    assert ("=stray.png", "misfiled", "a") in brief and len(brief) <= 8 and brief[-1][:2] == ("bad.png", "unreadable")
     assert brief[-4:-1] == [
         ("taken.png", "conflict", "3.png"),
         ("copy.png", "duplicate", "1.png"),
@@ -170,6 +171,9 @@ def test_evaluate_lists_and_shows_each_wrong_image(ckpd, model):
     page = Path("confusion.html").read_text("utf-8")
     assert "b → &lt;i&gt;=é" in page and page.count('src="data:image/jpeg') == 4
     assert "<script>" not in page and "<i>" not in page
+    Path("mine.html").write_text("my own page")
+    assert "--page" in ckpd("evaluate", model, "held", "--plot", "mine.png").err
+    assert Path("mine.html").read_text() == "my own page" and "confusion.html" in ckpd("evaluate", model, "held").err
 
 
 def test_an_export_that_was_stopped_among_its_files_can_be_repeated(ckpd, model, monkeypatch):

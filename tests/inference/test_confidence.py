@@ -71,6 +71,13 @@ def test_a_trained_head_is_judged_on_images_kept_out_of_training(recipes, held_o
     assert 0.88 <= labelled <= 0.995 and abs(gap) < 0.1
 
 
+@pytest.mark.parametrize("first", ["a", "ab", "abcdef"])
+def test_the_first_classes_keep_their_labels_as_others_join(recipes, first):
+    sessions = noisy(first, 20), noisy("ghij", 6), noisy("klmn", 6)
+    learner = taught(recipes["prototype"], *sessions, **FROZEN, **{"prototype.recentre": True, "session.whiten": 1})
+    assert judged(learner, noisy(first, 60, first=100))[0] >= 0.88
+
+
 def test_holding_out_spares_small_sessions_and_each_class_s_last_image():
     labels = torch.repeat_interleave(torch.tensor([1, 2, 4000, 4000]))
     assert labels[unseen.hold_out(labels, 1.0, True, 0)].bincount().tolist()[:2] == [0, 1]
@@ -86,7 +93,10 @@ def test_copies_of_an_image_do_not_vouch_for_it(recipes, held_out):
 def test_too_few_images_and_stored_models_are_said_with_the_remedy(recipes, tmp_path):
     stored = ckpd.Learner.load(shutil.copytree(V1 / "prototype", tmp_path / "model"))
     for learner, reason in (
-        (taught(recipes["prototype"], pairs("ab", 3), **FROZEN), "of a, b are rough, since there are too few images"),
+        (
+            taught(recipes["prototype"], pairs("ab", 3), **FROZEN),
+            "of a, b are rough, because they rest on too few images",
+        ),
         (taught(recipes["prototype"], pairs("ab", 1), **FROZEN), "can be far off"),
         (stored, "can be far off"),
     ):
