@@ -23,6 +23,7 @@ plugins:
           options:
             # Arguments of one shape share a line, as in `u, delta, z`.
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            extensions: [docs/doctests.py]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
