@@ -14,7 +14,8 @@ def _transformed() -> bool:
 
 def needs_plain_pytorch(backend: str) -> bool:
     """An exported program has to run without this package, and transforms differentiate only what they can see."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # Not `is_exporting()`: torch 2.11 makes that true under `torch.compile` too, which would turn our kernels off.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return True
     if _transformed() and backend not in ("auto", REFERENCE):
         raise ValueError(f'backend: {backend!r} has no forward-mode or torch.func derivative; use "auto"')

@@ -109,3 +109,12 @@ def test_autograd_notices_a_saved_tensor_that_an_op_overwrote(device, name, back
     WRITERS[name](state, x, backend=backend)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("name", ["adapter", "conv", "grid scan"])
+def test_compiling_keeps_our_op_where_a_strict_export_does_not(name):
+    op, shapes = CASES[name]
+    inputs, graphs = [randn([3 if axis in "bt" else int(axis) for axis in shape]) for shape in shapes], []
+    torch.compile(op, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)(*inputs)
+    assert "ckpd_fast" in graphs[0]
+    assert "ops.ckpd_fast" not in torch.export.export(Calling(op), (inputs,), strict=True).graph_module.code

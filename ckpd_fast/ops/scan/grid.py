@@ -1,7 +1,5 @@
 """The selective scan over a grid in four orders at once, as `ss2d` uses it."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -50,7 +48,7 @@ def selective_scan_2d(
     check_shape("delta_bias", delta_bias, orders=GRID_ORDERS, channels=channels)
 
     tokens, delta, B, C = (tensor.flatten(1, 2) for tensor in (u[:, :, :, None], delta, B, C))
-    rows = cast(int, torch.sym_max(height, 1))  # a height of 0 would mean a sequence
+    rows = height if height > 0 else 1  # a height of 0 would mean a sequence
     inputs = ScanInputs(tokens, delta, A, B.unsqueeze(3), C.unsqueeze(3), D, delta_bias, None, True, rows)
     return scan(inputs, backend)[0].reshape(u.shape)
 
