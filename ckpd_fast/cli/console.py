@@ -70,7 +70,9 @@ def watching(tensorboard: Path | None = None, *, sessions: bool = False) -> Iter
         bar = Progress(
             *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
         )
-        task = stack.enter_context(bar).add_task("starting", total=None, left="")
+        task = bar.add_task("starting", total=None, left="")
+        if console.is_terminal:  # some versions of rich print an empty line when even a disabled bar stops
+            stack.enter_context(bar)
 
         def advance(name: str, done: int, total: int, detail: str) -> None:
             left = clock.left(name, done, total)

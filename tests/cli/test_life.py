@@ -91,5 +91,5 @@ def test_scoring_without_the_library_gives_its_features(recipes, tmp_path, varia
         learner.save(folder := tmp_path / "model")
         x = torch.rand(2, 3, size, size)
     quick, whole = stored_state(folder, {}, scoring_only=True).classifier.backbone, Learner.load(folder).model.backbone
-    assert type(quick) is not type(whole)
+    assert (type(quick) is type(whole)) == (variant == "gated")
     torch.testing.assert_close(quick(x), whole(x), rtol=1e-4, atol=1e-4)
