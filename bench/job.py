@@ -21,7 +21,6 @@ from ckpd_fast.files import write_json
 from ckpd_fast.measure.environment import describe
 from ckpd_fast.runtime import pick_device
 
-
 NAMES = {"ours": "ckpd run small", "frozen": "PEFT, frozen after the base", "lora": "PEFT, LoRA in every session"}
 
 

@@ -61,6 +61,8 @@ def fresh(tmp_path_factory):
         model = getattr(transformers, f"AutoModel{loaded_as}").from_pretrained(folders[name])
         if tokens:
             model.resize_token_embeddings(tokens, mean_resizing=False)
+            if (head := model.get_output_embeddings()) is not None:
+                head.out_features = tokens  # PEFT reads it, and transformers 5.0 leaves a tied head's at the old size
         return model
 
     return load
@@ -178,10 +180,7 @@ FROM_PEFT = [
 @pytest.mark.parametrize(("name", "tokens", "options"), FROM_PEFT, ids=str)
 def test_from_peft_and_back(tmp_path, fresh, name, tokens, options):
     x = inputs(name, tokens)
-    base = fresh(name, tokens)
-    if tokens and (head := base.get_output_embeddings()) is not None:
-        head.out_features = tokens  # PEFT reads it, and transformers 5.0 leaves a tied head's at the old size
-    theirs = peft_trained(base, task_type=TASKS.get(MODELS[name][2]), **options)
+    theirs = peft_trained(fresh(name, tokens), task_type=TASKS.get(MODELS[name][2]), **options)
     theirs.save_pretrained(tmp_path / "theirs")
     expected = outputs(theirs, x)
 
