@@ -40,17 +40,6 @@ _BLOCK = re.compile(r"(<!-- (?!end )([\w. ]+?)(?:: ([^\n]+?))? -->\n).*?(<!-- en
 def refreshed(text: str) -> str:
     def filled(match: re.Match[str]) -> str:
         opening, name, arguments, closing = match.groups()
-        if not arguments and name in (
-            "test",
-            "validation",
-            "domains",
-            "over time",
-            "calibration",
-            "demo",
-            "21k",
-            "cost",
-        ):
-            return match[0]  # experiments.md, until it names its files
         block = pkgutil.resolve_name(name) if "." in name else BLOCKS[name]
         return opening + block(*(arguments.split(", ") if arguments else ())) + closing
 
