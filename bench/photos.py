@@ -79,10 +79,13 @@ def table():
         means = [statistics.fmean(run[key] for run in own) for key in ("accuracy", "base_accuracy", "novel_accuracy")]
         ratios = [run["cpu_seconds"] / peer["cpu_seconds"] for run, peer in zip(own, runs["script"], strict=True)]
         seconds = statistics.fmean(run["cpu_seconds"] for run in own)
-        accuracy = f"{means[0]:.1f} ({stored.span([run['accuracy'] for run in own])})"
+        accuracy = f"{means[0]:.1f}" + (f" ({stored.span([run['accuracy'] for run in own])})" if len(own) > 1 else "")
         cost = [stored.number(seconds), f"{statistics.fmean(ratios):.2f}×"]
         rows.append([CONTENDERS[name][1], accuracy, f"{means[1]:.1f}", f"{means[2]:.1f}", *cost])
-    return stored.table(["Run", "Accuracy", "Base classes", "Later classes", "CPU seconds", "Against the script"], rows)
+    header = ["Run", "Accuracy", "Base classes", "Later classes", "CPU seconds", "Against the script"]
+    orders = len(runs["script"])
+    caption = f"Means over {orders} class orders, with their range." if orders > 1 else "One run, in one class order."
+    return f"{stored.table(header, rows).rstrip()}\n\n{caption}\n"
 
 
 def main():
