@@ -27,8 +27,8 @@ from ckpd_fast.runtime import pick_device
 SESSIONS = [(40, 15), (8, 5), (8, 5), (8, 5)]
 HELD_OUT = 10
 CONTENDERS = {
-    "small": ("bench.learner_job", "`small`, the default"),
-    "baseline": ("bench.learner_job", "`baseline`, with no training"),
+    "small": ("bench.learner_job", "small, the default"),
+    "baseline": ("bench.learner_job", "baseline, with no training"),
     "script": ("bench.lda_job", "Frozen DINOv2-small in fp32 with LDA"),
 }
 
