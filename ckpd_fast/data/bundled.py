@@ -20,8 +20,8 @@ def photos_then_digits(part: str) -> Parts:
     from matplotlib.cbook import get_sample_data
     from sklearn.datasets import load_sample_image
 
-    with get_sample_data("grace_hopper.jpg") as file:
-        portrait = np.asarray(Image.open(file))
+    with Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))) as picture:
+        portrait = np.asarray(picture)
     photos = {
         "admiral": portrait,
         "blossom": load_sample_image("flower.jpg"),

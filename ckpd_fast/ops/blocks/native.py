@@ -85,4 +85,4 @@ class Gelu(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> Tensor:
-        return _gelu(*ctx.saved_tensors, dout.contiguous())
+        return _gelu(ctx.saved_tensors[0], dout.contiguous())

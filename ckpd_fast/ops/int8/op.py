@@ -160,7 +160,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, b, a, low = ctx.saved_tensors
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
     rows = grad.reshape(-1, weight.shape[0])
@@ -192,7 +192,7 @@ class _Eager(torch.autograd.Function):
         _save(ctx, inputs, output)
         return output
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 def _apply(*inputs: Any) -> tuple[Tensor, Tensor]:
