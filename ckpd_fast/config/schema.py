@@ -185,6 +185,7 @@ class BaseSchedule(Schedule):
     ] = 0.0
     max_patches: Annotated[PositiveInt | None, _NO_STEPS, _NO_DROPPING] = None
     drop_until: Annotated[Share, _NO_STEPS, _NO_DROPPING] = 0.85
+    max_batch: Training[PositiveInt | None] = None
 
 
 class SessionSchedule(Schedule):

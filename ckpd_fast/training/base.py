@@ -41,6 +41,7 @@ def run(
         classifier.grow(len(images.labels.unique()))
 
     trained = views.new[~torch.isin(views.new, held_out)]
+    schedule = _widened(schedule, len(trained))
     steps = _count_steps(schedule, len(trained)) if memory.has_rivals(head) else 0
 
     # Calibrate, decompose and inject.
@@ -68,6 +69,19 @@ def run(
     # Remember.
     fitted = lesson.finish(*_remembered(views, schedule.remember, focus, held_out, seed))
     return Outcome(fitted, steps if groups else 0, frozen_stages, plan, held_out=held_out)
+
+
+def _widened(schedule: BaseSchedule, images: int) -> BaseSchedule:
+    """Images enough for more than `steps` steps go into larger batches first, which cost less for each image.
+
+    Adam's rates grow with the square root of the batch, and SGD's in proportion to it.
+    """
+    fitting = int(schedule.epochs * images) // max(schedule.steps, 1) // 2 * 2
+    if (batch := min(schedule.max_batch or 0, fitting)) <= schedule.batch:
+        return schedule
+    gain = (batch / schedule.batch) ** (0.5 if schedule.optimizer == "adamw" else 1)
+    rates = {"lr": gain * schedule.lr, "backbone_lr": gain * schedule.backbone_lr}
+    return schedule.model_copy(update={"batch": batch, **rates})
 
 
 def _count_steps(schedule: BaseSchedule, images: int) -> int:

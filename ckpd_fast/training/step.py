@@ -57,7 +57,7 @@ class Stepper:
         graphs = limits.cuda_graph and not limits.compile and recordable and self._device.type == "cuda"
         self._graphed = Graphed(self._gradients, self._device) if graphs else None
         # Losses that compare rows are cut only as far as the settings ask.
-        self._most_images = limits.micro_batch
+        self._most_images, self._patches = limits.micro_batch, classifier.backbone.grid**2
         if not (self._head.couples_rows or objective.terms):
             self._most_images = classifier.backbone.chunk_size(limits.micro_batch, gradients=True)
 
@@ -65,7 +65,11 @@ class Stepper:
         """Take the step. Returns this rank's part of the batch's loss."""
         batch = self._objective.narrow(batch)
         ranks = runtime.world_size()
-        turns = math.ceil(batch.images / (ranks * (self._most_images // 2 * 2)))
+        most = self._most_images
+        if batch.patches is not None:
+            # A piece is bounded by its tokens, so it holds more images when they have fewer patches.
+            most = min(self._limits.micro_batch, most * self._patches // batch.patches.shape[1])
+        turns = math.ceil(batch.images / (ranks * (most // 2 * 2)))
         pieces = [batch.piece(runtime.rank() * turns + turn, ranks * turns) for turn in range(turns)]
         # With more ranks than pairs of rows, an idle rank still has to join the backward pass: it runs with weight 0.
         weighted = [(piece, 1.0) if len(piece) else (batch.part(slice(0, 1), slice(0, 0)), 0.0) for piece in pieces]

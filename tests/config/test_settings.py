@@ -59,6 +59,7 @@ CASES = {
     "rival.shrinkage": (1, PROTOTYPE | {"head": "fecam"}),
     "rival.width": (20, PROTOTYPE | {"head": "ranpac", "rival.width": 30}),
     "base.max_epochs": 0.5,
+    "base.max_batch": (16, {"base.epochs": 4, "base.batch": 4}),
     "data.base_images": 4,
     "data.eval_images": 2,
     "backbone.name": ("timm:test_vit", {"backbone.pretrained": False, "backbone.image_size": 16}),

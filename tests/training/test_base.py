@@ -37,6 +37,23 @@ def test_patches_are_dropped_until_the_last_steps(recipes, settings):
     assert tokens == [5, 5, 5, 17]
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "epochs", "batch", "gain"),
+    [("adamw", 0.5, 4, 1), ("adamw", 1, 8, 2**0.5), ("adamw", 3, 16, 2), ("sgd", 3, 16, 4)],
+)
+def test_many_images_widen_the_batch_before_they_add_steps(recipes, optimizer, epochs, batch, gain):
+    common = ADAPTERS | {"base.optimizer": optimizer, "base.epochs": epochs, "base.drop_patches": 0.5}
+    grown, fixed = (
+        ckpd.Learner(recipes["prototype"], common | {f"base.{key}": value for key, value in own.items()})
+        for own in (
+            {"batch": 4, "max_batch": 16, "lr": 0.01, "backbone_lr": 0.002},
+            {"batch": batch, "lr": 0.01 * gain, "backbone_lr": 0.002 * gain},
+        )
+    )
+    assert grown.learn(pairs("abcd", 8))["steps"] == fixed.learn(pairs("abcd", 8))["steps"]
+    torch.testing.assert_close(grown.model.backbone.state_dict(), fixed.model.backbone.state_dict())
+
+
 def test_a_low_loss_runs_through_the_rest_of_the_schedule():
     pace = Pace(200, Schedule(stop_loss=0.1, warmup=0))
     for done in range(1, 41):

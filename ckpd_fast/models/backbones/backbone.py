@@ -202,8 +202,10 @@ class Backbone(nn.Module, ABC):
         if self.device.type != "cpu":
             return micro_batch
         # Processors with AVX-512 have the larger caches. All ranks must cut alike, whatever they run on.
-        wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and not gradients
-        shares = 2 if world_size() > 1 else max(2, torch.get_num_threads()) * (1 + wide)
+        wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and not gradients and world_size() == 1
+        # An int8 layer is so quick that reading its weights and calling it weigh more than the caches do.
+        factor = 3 if not gradients and int8_scales.present(self) else 1 + wide
+        shares = factor * (2 if world_size() > 1 else max(2, torch.get_num_threads()))
         tokens = (self.image_size // 16 if self.hierarchical else self.grid) ** 2 or 1
         return min(micro_batch, max(_FEWEST_TRAINED if gradients else 1, _TOKENS_A_THREAD * shares // tokens))
 
