@@ -45,7 +45,8 @@ def has_fast_bf16(device: torch.device) -> bool:
     """Whether the device multiplies bf16 in hardware."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
+    # oneDNN does the multiplying, and ONEDNN_MAX_CPU_ISA can keep it from those instructions.
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
