@@ -11,7 +11,7 @@ from bench.targets import PEERS, TARGETS
 from ckpd_fast.measure.timing import milliseconds
 
 Record = dict[str, Any]
-_OURS = "ckpd run small"
+_OURS, _FROZEN = "ckpd run small", "PEFT, frozen after the base"
 
 
 def _machines() -> dict[str, list[Record]]:
@@ -91,36 +91,41 @@ def _machine(hardware: Record) -> str:
     return hardware["device"] + cpu * (hardware["device"] == hardware["cpu"])
 
 
+def _jobs() -> list[Record]:
+    return sorted(read_all("whole/job*").values(), key=lambda stored: _machine(stored["environment"]["hardware"]))
+
+
 def whole_job() -> str:
     parts = []
-    for stored in read_all("whole/job*").values():
+    for stored in _jobs():
         ours, rows = _job(stored["runs"][_OURS])[0], []
         for name, runs in stored["runs"].items():
             seconds, accuracy, peak = _job(runs)
-            rows.append([name, len(runs), number(seconds), f"{seconds / ours:.2f}×", number(peak), f"{accuracy:.1f}"])
+            spread = f" ({span([run['seconds'] for run in runs])})" * (len(runs) > 1)
+            rows.append([name, len(runs), number(seconds) + spread, f"{seconds / ours:.2f}×", number(peak), f"{accuracy:.1f}"])
         header = ["Runs", "Seconds", "Time over ours", "Peak MB", "Average accuracy (%)"]
         parts.append(table([_machine(stored["environment"]["hardware"]), *header], rows))
     return "\n".join(parts)
 
 
 def headline() -> str:
-    """The README's lines on speed, from the CPU that timed the whole job."""
-    stored = read("whole/job")
-    hardware = stored["environment"]["hardware"]
-    (ours, own), (theirs, other) = (_job(stored["runs"][name])[:2] for name in (_OURS, "PEFT, frozen after the base"))
-    rows = [
-        [
-            "CIFAR-100, nine sessions",
-            "a script with transformers and PEFT",
-            f"{theirs / ours:.1f}×, at {own:.1f}% accuracy against {other:.1f}%",
-        ]
-    ]
-    machine = _machine(hardware)
+    """The README's lines on speed: the whole job on each machine, and three ops where each gains least."""
+    rows = []
+    for stored in _jobs():
+        (ours, own), (theirs, other) = (_job(stored["runs"][name])[:2] for name in (_OURS, _FROZEN))
+        ratio = f"{theirs / ours:.1f}×, at {own:.1f}% accuracy against {other:.1f}%"
+        machine = _machine(stored["environment"]["hardware"])
+        rows.append(["CIFAR-100, nine sessions", "a script with transformers and PEFT", machine, ratio])
     for key in ("int8 step", "equal work", "scan long"):
-        if races := list(_races(key, _machines()[machine])):
-            ratio = min(peer["seconds"] / mine["seconds"] for mine, _, peer in races)
-            rows.append([*_comparison(key, races)[:2], f"{ratio:.1f}×"])
-    return table([machine, "Against", "Times as fast"], rows, words=3)
+        found = [(race, machine) for machine, suites in _machines().items() for race in _races(key, suites)]
+        if found:
+            race, machine = min(found, key=lambda pair: _ratio(pair[0]))
+            rows.append([*_comparison(key, [race])[:2], machine, f"{_ratio(race):.1f}×"])
+    return table(["Work", "Against", "On", "Times as fast"], rows, words=4)
+
+
+def _ratio(race: tuple[Record, str, Record]) -> float:
+    return race[2]["seconds"] / race[0]["seconds"]
 
 
 def cuda_scan() -> str:
