@@ -102,7 +102,9 @@ def whole_job() -> str:
         for name, runs in stored["runs"].items():
             seconds, accuracy, peak = _job(runs)
             spread = f" ({span([run['seconds'] for run in runs])})" * (len(runs) > 1)
-            rows.append([name, len(runs), number(seconds) + spread, f"{seconds / ours:.2f}×", number(peak), f"{accuracy:.1f}"])
+            rows.append(
+                [name, len(runs), number(seconds) + spread, f"{seconds / ours:.2f}×", number(peak), f"{accuracy:.1f}"]
+            )
         header = ["Runs", "Seconds", "Time over ours", "Peak MB", "Average accuracy (%)"]
         parts.append(table([_machine(stored["environment"]["hardware"]), *header], rows))
     return "\n".join(parts)
