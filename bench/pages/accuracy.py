@@ -8,7 +8,7 @@ from dataclasses import replace
 from matplotlib.figure import Figure
 
 from bench.pages.stored import read, read_all, table
-from ckpd_fast.report import tables
+from ckpd_fast.report import published, tables
 from ckpd_fast.report.formats import Table, markdown
 from ckpd_fast.report.groups import Group, group_runs
 
@@ -35,6 +35,19 @@ def gained_and_lost(*patterns: str) -> str:
     rows = [tables.retained(runs(pattern)).rows[0] for pattern in patterns]
     header = ["Later sessions", "Seeds", "New classes", "Points lost on the first classes"]
     return table(header, [[*row[:2], *row[-2:]] for row in rows])
+
+
+def beside_the_paper(*patterns: str) -> str:
+    rows = []
+    for group in (group for pattern in patterns for group in runs(pattern)):
+        run, config = group.first, group.first["config"]
+        paper, sessions = published.headline(run), run["sessions"]
+        assert paper and run["complete"] and config["data"]["eval"] == "test"
+        size = [config["backbone"]["image_size"], sessions[0]["images"] // sessions[0]["classes"]]
+        ours = f"{run['average_accuracy']:.2f} / {sessions[-1]['accuracy']:.2f}"
+        minutes = f"{sum(session['seconds'] for session in sessions) / 60:.0f}"
+        rows.append([group.label, *size, minutes, ours, f"{paper.average:.2f} / {paper.sessions[-1]:.2f}"])
+    return table(["Average / last session", "Pixels", "Base images a class", "Minutes", "Ours", "The paper"], rows)
 
 
 def _changes() -> dict[str, dict[float, tuple[float, float]]]:

@@ -15,6 +15,7 @@ class Published:
 _WEIGHTS = {
     "open_clip:ViT-B-16-quickgelu/openai": "CLIP",
     "open_clip:ViT-B-16/openai": "CLIP",
+    "timm:vit_base_patch16_clip_quickgelu_224.openai": "CLIP",
     "timm:vit_base_patch16_224.augreg_in21k_ft_in1k": "ImageNet-21K",
     "hf:google/vit-base-patch16-224": "ImageNet-21K",
 }
@@ -37,6 +38,15 @@ _TABLE_6 = {
 }
 
 
+def headline(run: Run) -> Published | None:
+    """The paper's main result on this run's data set and weights, whatever else differs."""
+    data, weights = run["config"]["data"]["name"], _WEIGHTS.get(run["config"]["backbone"]["name"], "")
+    if (data, weights) not in _FIGURES:
+        return None
+    remark, average, sessions = _FIGURES[data, weights]
+    return Published(f"paper: {data}, {weights}{remark}", average, sessions)
+
+
 def matching(run: Run) -> list[Published]:
     """What the paper reports for this run's data set, sessions, test images and backbone."""
     config = run["config"]
@@ -50,10 +60,7 @@ def matching(run: Run) -> list[Published]:
         and [session["classes"] for session in run["sessions"]] == list(_CLASSES.get(data, ()))
     ):
         return []
-    found = []
-    if (data, weights) in _FIGURES:
-        remark, average, sessions = _FIGURES[data, weights]
-        found.append(Published(f"paper: {data}, {weights}{remark}", average, sessions))
+    found = [main] if (main := headline(run)) else []
     if weights == "CLIP" and method in _TABLE_6.get(data, {}):
         blank = (None,) * len(run["sessions"])
         found.append(Published(f"paper: {data}, Table 6, {method}", _TABLE_6[data][method], blank))
