@@ -93,6 +93,8 @@ class EtfSettings(Settings):
     suppress_base: NonNegativeFloat = 0.0
     excite_novel: NonNegativeFloat = 0.0
     separate: NonNegativeFloat = 0.0
+    class_weight: NonNegativeFloat = 0.0
+    shrinkage: PositiveFloat | None = None
 
 
 class PrototypeSettings(Settings):
@@ -165,7 +167,10 @@ class BaseSchedule(Schedule):
     seed: NonNegativeInt | None = None
     focus: Annotated[float, Field(gt=0, le=1), _NO_STEPS, _MIXUP] = 1.0
     remember: PositiveInt | None = None
-    start_images: Annotated[Training[PositiveInt], _ETF] = 16
+    start_images: Annotated[
+        Training[PositiveInt],
+        Idle("without etf.shrinkage, the projector starts at random", lambda c, g: c.head == "etf" and not c.etf.shrinkage),
+    ] = 16
     focus_after: Annotated[Share, _NO_STEPS, _MIXUP, Idle("base.focus is 1", lambda c, g: g.focus == 1)] = 0.0
     max_epochs: Training[PositiveFloat | None] = None
     hold_out: Training[Annotated[float, Field(ge=0, le=0.5)]] = 0.0

@@ -1,6 +1,7 @@
 """The three-branch projector of Mamba-FSCIL."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,11 @@ class Projector(nn.Module):
         """Its gate starts closed, so no output changes."""
         self.incremental = Branch(self.shape).to(self.identity.weight.device)
         self.incremental.block.close_gate()
+
+    def readers(self) -> list[nn.Linear]:
+        """The layers that take the maps."""
+        branches = [branch for branch in (self.base, self.incremental) if branch is not None]
+        return [self.identity, *(cast(nn.Linear, branch.mlp[0]) for branch in branches)]
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Signals | None]:
         """The features, and the incremental branch's signals once it exists."""

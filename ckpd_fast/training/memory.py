@@ -83,13 +83,16 @@ class Lesson:
         self._before: tuple[Tensor, Tensor] | None = None
 
     def start(self, items: Tensor) -> None:
-        """Give a head that scores by class means the ones that training starts from."""
-        if self._classifier.head.uses_means:
-            if self._views.settings.fixed_views:
-                self._views.cache(items)
+        """Give a head the class means that its training starts from, if it wants them."""
+        head = self._classifier.head
+        if (head.uses_means or head.fits_first) and self._views.settings.fixed_views:
+            self._views.cache(items)
+        if head.uses_means:
             features, plain = self._views.features(items, "remember"), self._views.image(items) == items
             self._before = items[plain], features[plain]
             self._fit(items, features, last=False)
+        elif head.fits_first:
+            self._store(self._streamed(items, last=False))
 
     def follow(self, classes: Tensor, drift: Tensor) -> None:
         """Training has moved the features of some images of old `classes` by `drift`. Move what is stored alike."""
@@ -103,7 +106,7 @@ class Lesson:
         """Store the means of the session's classes over `items`, and fit the head to the whole memory."""
         head, memory, views = self._classifier.head, self._classifier.memory, self._views
         if not head.uses_means:
-            self._store(self._streamed(items))
+            self._store(self._streamed(items, last=True))
             return None
         features = views.features(items, "remember") if features is None else features
         unfitted, labels, images = copy.deepcopy(head), views.labels(items), views.image(items)
@@ -152,15 +155,20 @@ class Lesson:
         single = (features, labels.to(self._device)) if last and self._classifier.head.reads_rows else None
         return ClassStatistics(*self._joined(taught, means, counted), scatter, share, single, last)
 
-    def _streamed(self, items: Tensor) -> ClassStatistics:
+    def _streamed(self, items: Tensor, last: bool) -> ClassStatistics:
         """From feature maps, which are too large to hold for every image."""
         views, shape = self._views, self._classifier.head.summary_shape
         taught, own, rows = views.labels(items).unique(return_inverse=True, return_counts=True)
         sums = torch.zeros(len(rows), *shape, device=self._device)
+        pooled = sums.new_zeros(len(items), shape[-1])
         for chunk in views.reporter.track("remember", runtime.my_chunks(len(items), views.chunk_size)):
-            sums.index_add_(0, upload(own[chunk], self._device), views.features_of(views.inputs(items[chunk])).float())
+            features = views.features_of(views.inputs(items[chunk])).float()
+            sums.index_add_(0, upload(own[chunk], self._device), features)
+            pooled[chunk] = _pooled(features)
         means = runtime.add_up(sums) / rows.to(self._device).view(-1, *[1] * len(shape))
-        return ClassStatistics(*self._joined(taught, means, views.new), share=self._share(len(rows)))
+        deviations = runtime.add_up(pooled) - _pooled(means)[own]
+        scatter = deviations.T @ deviations / len(items)
+        return ClassStatistics(*self._joined(taught, means, views.new), scatter, self._share(len(rows)), trained=last)
 
     def _share(self, taught: int) -> float:
         """How much the scatter of so many classes counts against that of all earlier ones."""
@@ -178,6 +186,10 @@ class Lesson:
         shares = (added[: len(known)] / counts[known]).view(-1, *[1] * (found.ndim - 1))
         means[known] = earlier.means[known].lerp(means[known], shares)
         return means, counts
+
+
+def _pooled(maps: Tensor) -> Tensor:
+    return maps.reshape(len(maps), -1, maps.shape[-1]).mean(1)
 
 
 def _add_samples(memory: Memory, features: Tensor, owners: Tensor) -> None:

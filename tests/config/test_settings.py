@@ -78,6 +78,8 @@ CASES = {
     "etf.suppress_base": 50,
     "etf.excite_novel": 50,
     "etf.separate": 1,
+    "etf.class_weight": 2,
+    "etf.shrinkage": 0.5,
     "prototype.shrinkage": (0.1, PROTOTYPE),
     "prototype.debias": (1, PROTOTYPE),
     "prototype.temperature": (2, PROTOTYPE),

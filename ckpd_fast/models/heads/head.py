@@ -39,7 +39,7 @@ class ClassStatistics(NamedTuple):
     counts: Tensor
     """How many images each mean was taken over."""
     scatter: Tensor | None = None
-    """The within-class covariance of the features, when they are vectors and it was asked for: the newest classes'."""
+    """The within-class covariance of the newest classes' features, if it was asked for. Of maps, that of their means."""
     share: float = 1.0
     """How much `scatter` should count against that of all earlier sessions together."""
     rows: tuple[Tensor, Tensor] | None = None
@@ -85,6 +85,8 @@ class Head(nn.Module, ABC):
     summary_shape: tuple[int, ...]
     uses_means = False
     """Whether scores come from class means, so that `fit` must see them before training as well as after."""
+    fits_first = False
+    """Whether a head that does not use means wants `fit` before training too, to start its weights from them."""
     couples_rows = False
     """Whether `batch_loss` is in use."""
     reads_rows = False
