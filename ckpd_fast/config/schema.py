@@ -169,7 +169,10 @@ class BaseSchedule(Schedule):
     remember: PositiveInt | None = None
     start_images: Annotated[
         Training[PositiveInt],
-        Idle("without etf.shrinkage, the projector starts at random", lambda c, g: c.head == "etf" and not c.etf.shrinkage),
+        Idle(
+            "without etf.shrinkage, the projector starts at random",
+            lambda c, g: c.head == "etf" and not c.etf.shrinkage,
+        ),
     ] = 16
     focus_after: Annotated[Share, _NO_STEPS, _MIXUP, Idle("base.focus is 1", lambda c, g: g.focus == 1)] = 0.0
     max_epochs: Training[PositiveFloat | None] = None

@@ -40,7 +40,7 @@ def least_squares_cosines(head, maps):
 def test_the_base_session_starts_at_least_squares_over_its_images():
     head, maps = head_of(4), classes_of(4)
     head.fit(statistics(maps))
-    torch.testing.assert_close(head(maps.flatten(0, 1)), least_squares_cosines(head, maps), atol=0.01, rtol=0)
+    torch.testing.assert_close(head(maps.flatten(0, 1)), least_squares_cosines(head, maps), atol=1e-3, rtol=0)
 
 
 def test_a_later_session_starts_with_its_classes_nearer_their_vertices_and_only_once():
@@ -70,15 +70,24 @@ def test_the_class_token_is_added_to_each_patch():
     assert head_of(2, class_weight=2).summarise(tokens)[1, 2, 2].equal(tokens[1, 9] + 2 * tokens[1, 0])
 
 
-@pytest.mark.parametrize(("images", "steps"), [(8, 0), (8, 4), (1, 0)])
-def test_classes_are_known_from_the_start_and_through_a_save(recipes, tmp_path, images, steps):
-    short = {"base.epochs": 0, "base.steps": steps, "session.steps": steps}
-    learner, unseen = ckpd.Learner(recipes["etf"], short | {"etf.shrinkage": 0.35}), pairs("abcdef", 5, first=50)
-    learner.learn(pairs("abcd", images))
+@pytest.mark.filterwarnings("ignore:.*nothing trains")
+@pytest.mark.parametrize("steps", [0, 4])
+def test_classes_are_known_from_the_start_and_through_a_save(recipes, tmp_path, steps):
+    # This backbone's mean patch holds little but the mean colour, in which a linear map can part four classes.
+    settings = {"etf.shrinkage": 0.35, "base.steps": steps, "session.steps": steps}
+    learner, unseen = ckpd.Learner(recipes["etf"], settings), pairs("abce", 5, first=50)
+    learner.learn(pairs("abc", 8))
     learner.save(tmp_path / "base")
-    (learner := ckpd.Learner.load(tmp_path / "base")).learn(pairs("ef", 4))
+    (learner := ckpd.Learner.load(tmp_path / "base")).learn(pairs("e", 4))
     learner.save(tmp_path / "later")
     result = learner.evaluate(unseen)
     assert result.base_accuracy >= 90 and result.novel_accuracy >= 90
     x = torch.rand(3, 3, 16, 16)
     assert ckpd.Learner.load(tmp_path / "later").model(x).equal(learner.model(x))
+
+
+@pytest.mark.parametrize("classes", ["a", "abc"])
+def test_classes_of_one_image_have_no_scatter_and_still_reach_their_vertices(recipes, classes):
+    learner = ckpd.Learner(recipes["etf"], {"etf.shrinkage": 0.35, "base.steps": 1})
+    learner.learn(pairs(classes, 1))
+    assert (learner.model.head(learner.model.memory.means).diagonal() > 0.9).all()

@@ -95,9 +95,11 @@ class EtfHead(Head):
     def _whiten(self, means: Tensor, scatter: Tensor, shrinkage: float) -> None:
         """A second time, the layers that read the tokens make up for the change, so that no output changes."""
         eye = torch.eye(len(scatter)).to(scatter)
-        # Classes of one image have no scatter, and the tokens' own size then sets the scale.
-        ridge = (shrinkage * scatter.diagonal().mean()).clamp(min=1e-3 * means.square().mean() + 1e-12)
-        root = torch.linalg.cholesky(scatter + ridge * eye)
+        variance, size = float(scatter.diagonal().mean()), float(means.square().mean())
+        if variance <= 1e-8 * size:
+            # Classes of one image have no scatter. Take a share of the spread between them, or of a lone one's size.
+            scatter = 0.01 * (float(means.var(0, correction=0).mean()) or size or 1) * eye
+        root = torch.linalg.cholesky(scatter + shrinkage * scatter.diagonal().mean() * eye)
         if self.whitening.any():
             for layer in self.projector.readers():
                 layer.weight.copy_(layer.weight.double() @ self.whitening.double().T @ root)

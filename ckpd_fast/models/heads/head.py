@@ -39,7 +39,7 @@ class ClassStatistics(NamedTuple):
     counts: Tensor
     """How many images each mean was taken over."""
     scatter: Tensor | None = None
-    """The within-class covariance of the newest classes' features, if it was asked for. Of maps, that of their means."""
+    """The newest classes' within-class covariance, if it was asked for. For maps, it is that of their mean tokens."""
     share: float = 1.0
     """How much `scatter` should count against that of all earlier sessions together."""
     rows: tuple[Tensor, Tensor] | None = None
