@@ -15,7 +15,6 @@ class Published:
 _WEIGHTS = {
     "open_clip:ViT-B-16-quickgelu/openai": "CLIP",
     "open_clip:ViT-B-16/openai": "CLIP",
-    "timm:vit_base_patch16_clip_quickgelu_224.openai": "CLIP",
     "timm:vit_base_patch16_224.augreg_in21k_ft_in1k": "ImageNet-21K",
     "hf:google/vit-base-patch16-224": "ImageNet-21K",
 }

@@ -24,7 +24,7 @@ class EtfHead(Head):
     """With `shrinkage`, the projector reads whitened tokens, and each session starts it at the least-squares answer.
 
     Raw tokens vary most in directions that all images share. Gradient steps on a few shots follow those first, and
-    so draw old classes' images to the new vertices, however well the stored means stay in place.
+    so can draw old classes' images to the new vertices, however well the stored means stay in place.
     """
 
     stochastic = False
