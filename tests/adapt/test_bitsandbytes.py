@@ -128,6 +128,10 @@ def test_the_adapter_of_a_quantised_head_is_saved(tmp_path):
     assert "classifier.dense" in trained(model, ids := IDS[:, :12], freeze=True, train="new").selected
     ckpd.save_adapter(model, tmp_path)
     ckpd.load_adapter(ours, tmp_path)
+    # On a CPU with bf16, bitsandbytes would repack PEFT's base for a kernel that rounds, and refuses these widths.
+    for module in theirs.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.support_avx512bf16_for_cpu = False
     for loaded in (ours, PeftModel.from_pretrained(theirs, tmp_path)):
         assert distance(outputs(loaded, ids), outputs(model, ids).double()) < 1e-4
 
