@@ -54,9 +54,8 @@ class Projector(nn.Module):
         self.incremental.block.close_gate()
 
     def readers(self) -> list[nn.Linear]:
-        """The layers that take the maps."""
-        branches = [branch for branch in (self.base, self.incremental) if branch is not None]
-        return [self.identity, *(cast(nn.Linear, branch.mlp[0]) for branch in branches)]
+        """The layers that take the maps in the base session."""
+        return [self.identity, cast(nn.Linear, self.base.mlp[0])]
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Signals | None]:
         """The features, and the incremental branch's signals once it exists."""

@@ -157,17 +157,20 @@ class Lesson:
 
     def _streamed(self, items: Tensor, last: bool) -> ClassStatistics:
         """From feature maps, which are too large to hold for every image."""
-        views, shape = self._views, self._classifier.head.summary_shape
+        views, head = self._views, self._classifier.head
         taught, own, rows = views.labels(items).unique(return_inverse=True, return_counts=True)
-        sums = torch.zeros(len(rows), *shape, device=self._device)
-        pooled = sums.new_zeros(len(items), shape[-1])
+        sums = torch.zeros(len(rows), *head.summary_shape, device=self._device)
+        pooled = sums.new_zeros(len(items), sums.shape[-1]) if head.fits_first else None
         for chunk in views.reporter.track("remember", runtime.my_chunks(len(items), views.chunk_size)):
             features = views.features_of(views.inputs(items[chunk])).float()
             sums.index_add_(0, upload(own[chunk], self._device), features)
-            pooled[chunk] = _pooled(features)
-        means = runtime.add_up(sums) / rows.to(self._device).view(-1, *[1] * len(shape))
-        deviations = runtime.add_up(pooled) - _pooled(means)[own]
-        scatter = deviations.T @ deviations / len(items)
+            if pooled is not None:
+                pooled[chunk] = _pooled(features)
+        means = runtime.add_up(sums) / rows.to(self._device).view(-1, *[1] * len(head.summary_shape))
+        scatter = None
+        if pooled is not None:
+            deviations = runtime.add_up(pooled) - _pooled(means)[own]
+            scatter = deviations.T @ deviations / len(items)
         return ClassStatistics(*self._joined(taught, means, views.new), scatter, self._share(len(rows)), trained=last)
 
     def _share(self, taught: int) -> float:

@@ -86,7 +86,7 @@ class Head(nn.Module, ABC):
     uses_means = False
     """Whether scores come from class means, so that `fit` must see them before training as well as after."""
     fits_first = False
-    """Whether a head that does not use means wants `fit` before training too, to start its weights from them."""
+    """Whether a head that does not use means wants them and the scatter before training too, to start its weights."""
     couples_rows = False
     """Whether `batch_loss` is in use."""
     reads_rows = False
