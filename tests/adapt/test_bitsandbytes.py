@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import ckpd_fast as ckpd
 from ckpd_fast.adapt import find_layers
+from ckpd_fast.adapt._bitsandbytes import keeping_layout
 from tests.adapt.oracle import assert_unchanged, checkpoint, distance, outputs, snapshot, train, trained
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -129,11 +130,9 @@ def test_the_adapter_of_a_quantised_head_is_saved(tmp_path):
     ckpd.save_adapter(model, tmp_path)
     ckpd.load_adapter(ours, tmp_path)
     # On a CPU with bf16, bitsandbytes would repack PEFT's base for a kernel that rounds, and refuses these widths.
-    for module in theirs.modules():
-        if isinstance(module, bnb.nn.Linear4bit):
-            module.support_avx512bf16_for_cpu = False
-    for loaded in (ours, PeftModel.from_pretrained(theirs, tmp_path)):
-        assert distance(outputs(loaded, ids), outputs(model, ids).double()) < 1e-4
+    with keeping_layout(theirs):
+        for loaded in (ours, PeftModel.from_pretrained(theirs, tmp_path)):
+            assert distance(outputs(loaded, ids), outputs(model, ids).double()) < 1e-4
 
 
 def test_merge_packs_again_and_says_what_that_costs(load):
