@@ -1,5 +1,6 @@
 """The method on any `nn.Module`: calibrate, decompose, inject, merge. Other packages import from here alone."""
 
+from ckpd_fast.adapt._fused_projection import fused_projection
 from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject, merge, train_adapters
 from ckpd_fast.adapt._layers import find_layers, match
 from ckpd_fast.adapt._plan import Plan
@@ -27,6 +28,7 @@ __all__ = [
     "disabled",
     "eject",
     "find_layers",
+    "fused_projection",
     "inject",
     "int8_layers",
     "load_adapter",

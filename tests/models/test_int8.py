@@ -9,6 +9,7 @@ from ckpd_fast.inference import scoring
 from ckpd_fast.models.backbones import Standalone, load_backbone, rebuild_backbone, stands_alone
 from ckpd_fast.ops.backends import recording
 from ckpd_fast.storage import model_folder
+from tests.models.test_backbones import open_clip_folder
 from tests.tiny import pairs
 
 CPU = torch.device("cpu")
@@ -53,6 +54,35 @@ def test_a_prepared_backbone_rounds_only_when_asked_and_its_scales_are_stored(fo
     assert torch.equal(in_int8(holder.backbone, images), rounded)
     if stands_alone(backbone.spec):
         torch.testing.assert_close(in_int8(Standalone(backbone.spec, stored), images), rounded)
+
+
+def test_open_clips_fused_projection_is_rounded_trained_and_stored(tmp_path, monkeypatch):
+    backbone = load_backbone(open_clip_folder(tmp_path))
+    if isinstance(backbone.blocks[0].attn, torch.nn.MultiheadAttention):
+        pytest.skip("this open_clip uses nn.MultiheadAttention, which stays in floating point")
+    images = torch.rand(9, 3, backbone.image_size, backbone.image_size)
+    exact = backbone(images)
+    backbone.prepare_int8(images)
+    assert torch.equal(backbone(images), exact)
+    rounded, calls, int8_linear = in_int8(backbone, images), [], ckpd.ops.int8_linear
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 5e-2
+    again = rebuild_backbone(backbone.spec)
+    again.load_state_dict(backbone.state_dict())
+    assert torch.equal(in_int8(again, images), rounded)
+
+    with runtime.autocast("int8", CPU):
+        stats = ckpd.calibrate(backbone, [images], ["*.in_proj"])
+    assert len(stats.layers) == len(backbone.blocks)
+    ckpd.inject(backbone, ckpd.decompose(backbone, stats, 4, None))
+    monkeypatch.setattr(ckpd.ops, "int8_linear", lambda *args, **kw: calls.append(args) or int8_linear(*args, **kw))
+    target, gradients = torch.randn_like(exact), []
+    for precision in ("fp32", "int8"):
+        with runtime.autocast(precision, CPU):
+            found = torch.autograd.grad((backbone(images) * target).sum(), ckpd.adapter_parameters(backbone))
+        gradients.append(torch.cat([gradient.flatten() for gradient in found]))
+    assert len(calls) == 4 * len(backbone.blocks)
+    assert sum(b is not None for _, _, _, b, _ in calls) == len(backbone.blocks)
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()
 
 
 def test_dropped_patches_leave_the_leading_tokens(folder):

@@ -26,6 +26,12 @@ class _Switched(adapt.Int8):
         return F.linear(x, weight, bias) if b is None or a is None else ops.adapter_linear(x, weight, b, a, bias)
 
 
+def _layers(backbone: nn.Module) -> dict[str, nn.Module]:
+    """The modules that hold scales. Those of a bare projection are of its attention module's input."""
+    bare = [layer for layer in adapt.find_layers(backbone).values() if layer.attribute == "in_proj_weight"]
+    return adapt.int8_layers(backbone) | {layer.owner_name: layer.owner for layer in bare if layer.bias is not None}
+
+
 def present(backbone: nn.Module) -> bool:
     return any(isinstance(module, _Switched) for module in backbone.modules())
 
@@ -37,10 +43,12 @@ def attach(backbone: nn.Module, scales: Mapping[str, Tensor]) -> None:
 
 
 def measure(backbone: Any, source: adapt.Statistics | Tensor) -> dict[str, Tensor]:
-    layers = adapt.int8_layers(backbone)
+    layers = _layers(backbone)
     if isinstance(source, adapt.Statistics):
-        known = [name for name in layers if name in source.mean]
-        return {name: torch.stack([source.mean[name], source.variance[name].sqrt()]) for name in known}
+        known = {module: name for name in source.mean if (module := name.removesuffix(".in_proj")) in layers}
+        return {
+            module: torch.stack([source.mean[name], source.variance[name].sqrt()]) for module, name in known.items()
+        }
     scales = {}
 
     def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -75,5 +83,5 @@ def stored(backbone: nn.Module, prefix: str) -> dict[str, Tensor]:
 def restore(backbone: nn.Module, state: MutableMapping[str, Tensor], prefix: str) -> None:
     """Attach the scales in `state`, and take them out of it. Models of earlier releases have none."""
     found = {key: state.pop(key) for key in list(state) if key.startswith(prefix + _KEY)}
-    keys = {name: _key(backbone, prefix, name) for name in (adapt.int8_layers(backbone) if found else ())}
+    keys = {name: _key(backbone, prefix, name) for name in (_layers(backbone) if found else ())}
     attach(backbone, {name: found[key] for name, key in keys.items() if key in found})
