@@ -41,10 +41,7 @@ def losses(preset: str, data: Path) -> dict[str, list[float]]:
 
 def table() -> str:
     found = stored.read("whole/paper-presets")
-    rows = [
-        [f"`{preset}`", *(f"{steps[0]:.4f} to {steps[-1]:.4f}" for steps in found[preset].values())]
-        for preset in PRESETS
-    ]
+    rows = [[preset, *(f"{steps[0]:.4f} to {steps[-1]:.4f}" for steps in found[preset].values())] for preset in PRESETS]
     return stored.table(["Loss of the first and the last step", "Base session", "Next session"], rows)
 
 
