@@ -111,7 +111,7 @@ def score_chunks(
                 features = classifier.summarise(tokens, cache.start)
                 cache.put(key, tokens, features)
             exact = cache.exact if key in cache.features else {}
-            scores = classifier.head(_settled(state, features, read, exact, chunk.start))
+            _, scores = _settled(state, features, read, exact, chunk.start)
         yield chunk, scores
 
 
@@ -119,25 +119,31 @@ def features_of(state: State, pixels: Tensor) -> Tensor:
     """What the head scores, for a chunk of uint8 images."""
     _get_ready(state)
     with inference(state.config.runtime.eval_precision, state.device):
-        return _settled(state, state.classifier.summarise(as_input(pixels, state.device)), lambda: pixels, {}, 0)
+        features = state.classifier.summarise(as_input(pixels, state.device))
+        return _settled(state, features, lambda: pixels, {}, 0)[0] if runtime.int8_enabled() else features
 
 
 def _settled(
     state: State, features: Tensor, pixels: Callable[[], Tensor], exact: dict[int, Tensor], first: int
-) -> Tensor:
-    """int8 features, with those of close calls computed again in fp32, so that rounding seldom decides a label.
+) -> tuple[Tensor, Tensor]:
+    """Features and their scores. After int8, close calls are redone in fp32, so that rounding seldom decides a label.
 
     `exact` keeps these by the number of their image, and `first` is the number of the first one here.
     """
-    if not runtime.int8_enabled() or state.classifier.head.classes < 2:
-        return features
-    best, second = state.classifier.head(features).topk(2).values.unbind(1)
-    close = (best - second < _CLOSE_CALL * best.abs().clamp(min=1)).nonzero()[:, 0].tolist()
+    head = state.classifier.head
+    scores = head(features)
+    if not runtime.int8_enabled() or head.classes < 2:
+        return features, scores
+    best, second = scores.topk(2).values.unbind(1)
+    rows = (best - second < _CLOSE_CALL * best.abs().clamp(min=1)).nonzero()[:, 0]
+    if not (close := rows.tolist()):
+        return features, scores
     if missing := [row for row in close if first + row not in exact]:
         with runtime.autocast("fp32", state.device):
             found = state.classifier.summarise(as_input(pixels()[missing], state.device))
         exact.update(zip((first + row for row in missing), found, strict=True))
-    return torch.stack([exact[first + row] if row in close else feature for row, feature in enumerate(features)])
+    redone = torch.stack([exact[first + row] for row in close])
+    return features.index_copy(0, rows, redone), scores.index_copy(0, rows, head(redone))
 
 
 def class_numbers(classes: Sequence[str], samples: Sequence[Sample]) -> Tensor:

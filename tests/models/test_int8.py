@@ -126,3 +126,13 @@ def test_close_calls_are_decided_in_fp32(model, monkeypatch):
     assert flipped(cache) == flipped(cache) == settled
     monkeypatch.setattr(scoring, "_CLOSE_CALL", 0)
     assert 3 * settled < flipped()
+
+
+def test_the_head_scores_only_close_calls_a_second_time(model):
+    state, pixels = model_folder.load(model[1], "cpu"), torch.randint(256, (1500, 3, 16, 16), dtype=torch.uint8)
+    cache, rows = scoring.StageCache(1 << 30, len(pixels), 0), []
+    features = scoring.features_of(state, pixels)
+    state.classifier.head.register_forward_hook(lambda _head, _inputs, scores: rows.append(len(scores)))
+    ((_, scores),) = scoring.score_chunks(state, pixels.__getitem__, [slice(0, len(pixels))], cache)
+    assert rows == [len(pixels), len(cache.exact)] and len(cache.exact) < len(pixels)
+    torch.testing.assert_close(scores, state.classifier.head(features))
