@@ -26,7 +26,6 @@ from ckpd_fast.report.groups import kept
 
 SEEDS = (0, 1, 2)
 FACTOR = 3
-_MOST_STEPS = 4
 Settings = Mapping[str, Any]
 
 
@@ -54,23 +53,23 @@ def _method(name: str, first_rate: float | None, **settings: Any) -> Arm:
 STUDIES = {
     "cifar": Study(
         "small-paper",
-        {"backbone.image_size": 70},
-        {"val": 20, "test": 20},
+        {"backbone.image_size": 56},
+        {"val": 10, "test": 20},
         {
             # The projector's rate is found first, and the other methods keep it.
-            "freeze": Arm({"adapt.method": "freeze"}, 0.02, "session.lr"),
-            "ckpd": _method("ckpd", 2e-3),
-            "kpd": _method("kpd", 2e-3),
-            "uniform": _method("ckpd", 2e-3, select="uniform"),
-            "lora": _method("lora", 6e-3),
-            "svd": _method("svd", 2e-3),
-            "asvd": _method("asvd", 2e-3),
-            "full": _method("full", 2e-5),
+            "freeze": Arm({"adapt.method": "freeze"}, 0.54, "session.lr"),
+            "ckpd": _method("ckpd", 6e-3),
+            "kpd": _method("kpd", 6e-3),
+            "uniform": _method("ckpd", 6e-3, select="uniform"),
+            "lora": _method("lora", 0.018),
+            "svd": _method("svd", 6e-3),
+            "asvd": _method("asvd", 6e-3),
+            "full": _method("full", 2e-4),
         },
     ),
     "domains": Study(
         "small",
-        {},
+        {"backbone.image_size": 70},
         {"val": 10, "test": 20},
         {
             "freeze": _method("freeze", None),
@@ -93,7 +92,7 @@ def best_rate(score: Callable[[float], float], first: float) -> float:
 
     best = 0
     for direction in (1, -1):
-        while abs(best) < _MOST_STEPS and score(rate(best + direction)) > score(rate(best)):
+        while score(rate(best + direction)) > score(rate(best)):
             best += direction
         if best:
             break

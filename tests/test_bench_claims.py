@@ -12,7 +12,7 @@ from ckpd_fast.config.loading import changed, load_config
 from tests.tiny import write_classes
 
 
-@pytest.mark.parametrize(("peak", "expected"), [(1e-3, 1e-3), (8e-3, 9e-3), (1e-4, 1.11e-4), (10, 0.081)])
+@pytest.mark.parametrize(("peak", "expected"), [(1e-3, 1e-3), (8e-3, 9e-3), (1e-4, 1.11e-4), (10, 6.56)])
 def test_the_search_walks_to_the_best_rate(peak, expected):
     assert claims.best_rate(lambda rate: -abs(math.log(rate / peak)), 1e-3) == expected
 
