@@ -45,6 +45,7 @@ nav:
       - benchmarks.md
       - photos.md
       - experiments.md
+      - claims.md
       - benchmark-cases.md
   - Reference:
       - reference.md

@@ -23,7 +23,6 @@ BLOCKS = {
     "language model": accuracy.language_model,
     "commands": commands.reference,
     # These take patterns of files under bench/results/experiments/, without the suffix.
-    "gained and lost": accuracy.gained_and_lost,
     "beside the paper": accuracy.beside_the_paper,
     "summary": partial(accuracy.report_table, tables.summary),
     "by session": partial(accuracy.report_table, tables.accuracy),

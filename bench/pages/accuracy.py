@@ -8,7 +8,7 @@ from dataclasses import replace
 from matplotlib.figure import Figure
 
 from bench.pages.stored import read, read_all, table
-from ckpd_fast.report import published, tables
+from ckpd_fast.report import published
 from ckpd_fast.report.formats import Table, markdown
 from ckpd_fast.report.groups import Group, group_runs
 
@@ -28,13 +28,6 @@ def runs(*patterns: str) -> list[Group]:
 
 def report_table(make: Callable[[Sequence[Group]], Table], *patterns: str) -> str:
     return markdown(make(runs(*patterns)))
-
-
-def gained_and_lost(*patterns: str) -> str:
-    """The ends of the `retained` table, with a row for each pattern in the order given."""
-    rows = [tables.retained(runs(pattern)).rows[0] for pattern in patterns]
-    header = ["Later sessions", "Seeds", "New classes", "Points lost on the first classes"]
-    return table(header, [[*row[:2], *row[-2:]] for row in rows])
 
 
 def beside_the_paper(*patterns: str) -> str:

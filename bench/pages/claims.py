@@ -67,7 +67,7 @@ def verdict(mean: float, half: float) -> str:
 
 
 def _signed(mean: float, half: float) -> str:
-    return f"{mean:+.2f} ± {half:.2f}".replace("-", "−")
+    return f"{mean:+z.2f} ± {half:.2f}".replace("-", "−")
 
 
 def methods(study: str) -> str:
@@ -77,6 +77,16 @@ def methods(study: str) -> str:
         for arm, runs in _tested(study).items()
     ]
     return table(["Method", "Rate", *_MEASURES.values()], rows)
+
+
+def headline(study: str, *arms: str) -> str:
+    """The means of `methods`, in words that need no glossary."""
+    tested = _tested(study)
+    measures = {"average": "All classes", "novel": "New classes", "base": "First classes at the end"}
+    rows = [
+        [LABELS[arm], *(f"{statistics.fmean(run[m] for run in tested[arm]):.1f}" for m in measures)] for arm in arms
+    ]
+    return table(["Later sessions", *measures.values()], rows)
 
 
 def verdicts(study: str) -> str:
