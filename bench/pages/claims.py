@@ -80,12 +80,10 @@ def methods(study: str) -> str:
 
 
 def headline(study: str, *arms: str) -> str:
-    """The means of `methods`, in words that need no glossary."""
+    """Three columns of `methods`, in words that need no glossary."""
     tested = _tested(study)
     measures = {"average": "All classes", "novel": "New classes", "base": "First classes at the end"}
-    rows = [
-        [LABELS[arm], *(f"{statistics.fmean(run[m] for run in tested[arm]):.1f}" for m in measures)] for arm in arms
-    ]
+    rows = [[LABELS[arm], *(figure((run[m] for run in tested[arm]), 1) for m in measures)] for arm in arms]
     return table(["Later sessions", *measures.values()], rows)
 
 
