@@ -10,6 +10,7 @@ from ckpd_fast.adapt._arguments import check_type, listing
 from ckpd_fast.adapt._layers import Layer, find_layers
 from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt._subclass import INT8, adapter_of, has_plain_forward, reclass
+from ckpd_fast.ops.adapter import Start
 from ckpd_fast.ops.int8 import release
 
 
@@ -26,9 +27,15 @@ class Int8(nn.Module):
             self.register_buffer("std", std.detach().clone(), persistent=False)
 
     def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None = None, a: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        b: Tensor | None = None,
+        a: Tensor | None = None,
+        start: Start = None,
     ) -> Tensor:
-        return ops.int8_linear(x, weight, bias, b, a, mean=self.mean, std=self.std)
+        return ops.int8_linear(x, weight, bias, b, a, mean=self.mean, std=self.std, start=start)
 
 
 def quantize(model: nn.Module, stats: Statistics) -> None:

@@ -37,6 +37,28 @@ def check(device, backend, shape, dtype, layout, biased):
     assert_as_exact_as_pytorch(
         lambda x, b, a: op(x, frozen, b, a), lambda x, b, a: textbook(x, frozen.to(x), b, a, None), [x, b, a]
     )
+    b0, a0 = b.flip(0), a.flip(1)
+    assert_as_exact_as_pytorch(
+        lambda x, b, a: op(x, frozen, b, a, start=(b0, a0)),
+        lambda x, b, a: textbook(x, frozen.to(x), b, a, None) - F.linear(F.linear(x, a0.to(x)), b0.to(x)),
+        [x, b, a],
+    )
+
+
+@pytest.mark.parametrize("tokens", [6, 100])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_both_layers_subtract_the_starting_factors(tokens, compiled):
+    x, weight, b, a, bias = layer(tokens, 48, 64, 4)
+    b0, a0 = b.flip(0), a.flip(1)
+    exact = results(lambda x, b, a: textbook(x, weight - b0 @ a0, b, a, bias), [x, b, a])
+    for op, bound in (
+        (lambda x, b, a: ops.adapter_linear(x, weight, b, a, bias, start=(b0, a0)), 1e-5),
+        (lambda x, b, a: ops.int8_linear(x, weight, bias, b, a, start=(b0, a0)), 2e-2),
+    ):
+        op = torch.compile(op, fullgraph=True, backend="aot_eager") if compiled else op
+        assert max(map(relative_error, results(op, [x, b, a]), exact)) < bound
+    with pytest.raises(ValueError, match="start: expected"):
+        ops.adapter_linear(x, weight, b, a, start=(a0, b0))
 
 
 @given(case=CASES)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ckpd_fast import adapt, ops, runtime
+from ckpd_fast.ops.adapter import Start
 
 _KEY = "int8/"
 # Two numbers a channel need few rows.
@@ -19,11 +20,21 @@ class _Switched(adapt.Int8):
     """Training and scoring have a precision each, so the same layer serves in int8 and exactly."""
 
     def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None = None, a: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        b: Tensor | None = None,
+        a: Tensor | None = None,
+        start: Start = None,
     ) -> Tensor:
         if runtime.int8_enabled():
-            return super().forward(x, weight, bias, b, a)
-        return F.linear(x, weight, bias) if b is None or a is None else ops.adapter_linear(x, weight, b, a, bias)
+            return super().forward(x, weight, bias, b, a, start)
+        return (
+            F.linear(x, weight, bias)
+            if b is None or a is None
+            else ops.adapter_linear(x, weight, b, a, bias, start=start)
+        )
 
 
 def _layers(backbone: nn.Module) -> dict[str, nn.Module]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ckpd_fast.ops.adapter import adapter_linear
+from ckpd_fast.ops.adapter import Start, adapter_linear, check_start, joined
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
 from ckpd_fast.ops.gemm import linear
@@ -51,6 +51,7 @@ def int8_linear(
     *,
     mean: Tensor | None = None,
     std: Tensor | None = None,
+    start: Start = None,
     backend: str = "auto",
 ) -> Tensor:
     """x (W' + BA)ᵀ + bias, with x and the frozen W' rounded to int8 for their product. BA and the bias stay exact.
@@ -67,6 +68,7 @@ def int8_linear(
         a: A, (r, d_in), with `b`.
         mean: The usual mean of each input channel, (d_in,). Only what differs from it is rounded.
         std: The usual spread of each input channel, (d_in,). It keeps large channels from drowning the others.
+        start: Constants B₀ and A₀ like `b` and `a`. `weight` is then the original W, and W' = W − B₀A₀.
         backend: `"native"` (x86 vector code), `"reference"` (the same rounding in PyTorch) or `"float"` (no rounding).
             `"auto"` takes `"float"` on a GPU, on other processors, for float64 and for a weight that needs a gradient.
 
@@ -80,20 +82,24 @@ def int8_linear(
     """
     if has_torch_function_unary(x):
         # This is how `calibrate` sees the layers of a quantized model.
-        return handle_torch_function(int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, backend=backend)
+        return handle_torch_function(
+            int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, start=start, backend=backend
+        )
     _check(x, weight, bias, b, a, mean, std)
+    check_start(start, b, a)
     if needs_plain_pytorch(backend):
-        return _exact(x, weight, bias, b, a)
+        return _exact(x, weight, bias, b, a, start)
     if backend == FLOAT or _trains(weight) or (backend == "auto" and not x.is_cpu):
         if not torch.compiler.is_compiling():
             INT8.pick(backend, x, weight)
-        return _exact(x, weight, bias, b, a)
+        return _exact(x, weight, bias, b, a, start)
     dtype, kind = x.dtype, x.device.type
     wide = torch.promote_types(dtype, torch.float32)
     if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
     x, bias, b, a = (t if t is None or t.dtype == wide else t.to(wide) for t in (x, bias, b, a))  # type: ignore[assignment]
-    y = _apply(x, weight, bias, b, a, mean, std, backend)[0]
+    b0, a0 = (start[0].to(wide), start[1].to(wide)) if start else (None, None)
+    y = _apply(x, weight, bias, b, a, mean, std, backend, b0, a0)[0]
     return y if dtype == wide else y.to(dtype)
 
 
@@ -123,10 +129,10 @@ def _check(
         check_rows("b", b)
 
 
-def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None) -> Tensor:
+def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, start: Start) -> Tensor:
     if b is None or a is None:
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    return adapter_linear(x, weight, b, a, bias)
+    return adapter_linear(x, weight, b, a, bias, start=start)
 
 
 def _forward(
@@ -138,9 +144,15 @@ def _forward(
     mean: Tensor | None,
     std: Tensor | None,
     backend: str,
+    b0: Tensor | None,
+    a0: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and x Aᵀ (rows, r) for the backward pass."""
-    return INT8.pick(backend, x, weight)(x, weight, bias, b, a, mean, std)
+    forward = INT8.pick(backend, x, weight)
+    if b is None or a is None or b0 is None or a0 is None:
+        return forward(x, weight, bias, b, a, mean, std)
+    y, low = forward(x, weight, bias, *joined(b, a, (b0, a0)), mean, std)
+    return y, low[:, : len(a)].clone(memory_format=torch.contiguous_format)
 
 
 _int8 = torch.library.custom_op("ckpd_fast::int8_linear", _forward, mutates_args=())
@@ -153,15 +165,15 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, *rest: A
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, b, a, *_, backend = inputs
+    x, weight, _, b, a, *_, backend, b0, a0 = inputs
     # Only A's gradient needs x, which is most of what a layer would keep.
-    ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1])
+    ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1], b0, a0)
     ctx.backend = for_backward(backend)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, b, a, low = ctx.saved_tensors
+    x, weight, b, a, low, b0, a0 = ctx.saved_tensors
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
     rows = grad.reshape(-1, weight.shape[0])
     dx = db = da = back = None
@@ -169,7 +181,8 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | N
         if needs_x:
             # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
             factors = (None, None) if b is None else (a.T, b.T)
-            dx, back = _apply(grad, weight.T, None, *factors, None, None, ctx.backend)
+            start = (None, None) if b0 is None else (a0.T, b0.T)
+            dx, back = _apply(grad, weight.T, None, *factors, None, None, ctx.backend, *start)
         if torch.is_grad_enabled() and (needs_b or needs_a):
             # This pass will be differentiated, and the op's second output has no derivative.
             if x is None:
@@ -179,7 +192,7 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | N
             db = (low.T @ rows).T
         if needs_a:
             da = (rows @ b if back is None else back).T @ x.reshape(-1, weight.shape[1])
-        return dx, None, rows.sum(0) if needs_bias else None, db, da, None, None, None
+        return dx, None, rows.sum(0) if needs_bias else None, db, da, None, None, None, None, None
 
 
 _int8.register_autograd(_backward, setup_context=_save)
