@@ -2,7 +2,22 @@
 #include "kernels.h"
 #include "parallel.h"
 
+#ifdef CKPD_X86
+#include <cpuid.h>
+#endif
+
 namespace {
+
+#ifdef CKPD_X86
+// Asked of the processor itself, since __builtin_cpu_supports knows this name only from GCC 10 on.
+bool has_avx512_bf16() {
+    static const bool has = [] {
+        unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+        return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+    }();
+    return has;
+}
+#endif
 
 int64_t scan_tasks(const ckpd_scan& s) {
     return independent_groups(s) *
@@ -80,7 +95,7 @@ const char* ckpd_product_plan(ckpd_product* product) {
     p.paired = 0;
 #ifdef CKPD_X86
     // Scaled rows are no longer bf16.
-    p.paired = p.dtype == CKPD_BFLOAT16 && !p.scale && p.place.isa == CKPD_AVX512 && __builtin_cpu_supports("avx512bf16");
+    p.paired = p.dtype == CKPD_BFLOAT16 && !p.scale && p.place.isa == CKPD_AVX512 && has_avx512_bf16();
 #endif
     p.square_parts = kPanelLines / kPackLines;
     p.workspace_floats = ProductLayout(p).floats;

@@ -38,6 +38,19 @@ inline Vec load(const float* from, int64_t count = kLanes, int64_t stride = 1) {
     return v;
 }
 
+// Of a mask's bytes, as floats.
+inline Vec load(const uint8_t* from, int64_t count = kLanes) {
+    using Whole = int32_t __attribute__((vector_size(4 * kLanes)));
+    Whole v{};
+#if defined(__AVX512F__)
+    if (count >= kLanes) return __builtin_convertvector(Whole(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from))), Vec);
+#elif defined(__AVX2__)
+    if (count >= kLanes) return __builtin_convertvector(Whole(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from))), Vec);
+#endif
+    for (int i = 0; i < lesser(count, kLanes); ++i) v[i] = from[i];
+    return __builtin_convertvector(v, Vec);
+}
+
 inline void store(float* to, Vec v, int64_t count = kLanes, int64_t stride = 1) {
     if (count >= kLanes && stride == 1) {
         memcpy(to, &v, sizeof v);

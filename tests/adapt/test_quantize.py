@@ -86,7 +86,8 @@ def test_training_merges_and_saves_into_the_exact_weights(model, stats, x, tmp_p
         ckpd.merge(original)
         ckpd.merge(model)
         torch.testing.assert_close(model.state_dict(), original.state_dict())
-        assert 1e-3 < error(model(x), original(x)) < 2e-2 and error(model(x), trained) < 3e-2
+        # The outputs are now nearly constant, and only what varies is rounded.
+        assert 1e-4 < error(model(x), original(x)) < 2e-2 and error(model(x), trained) < 3e-2
 
 
 @torch.no_grad()

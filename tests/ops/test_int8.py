@@ -26,7 +26,7 @@ def kernels(request, monkeypatch):
 
 
 def error(found, exact):
-    return float((found.double() - exact).norm() / exact.norm())
+    return float(((found.double() - exact).norm() / exact.norm()).detach())
 
 
 def layer(rows, d_in, d_out, rank):
@@ -151,12 +151,84 @@ def test_native_rows_do_not_depend_on_their_batch_or_the_threads(kernels):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("write", [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w[5, 0].add_(50)])
-def test_a_changed_weight_is_packed_again(write):
-    x, weight, *_ = layer(20, 64, 32, 0)
-    ops.int8_linear(x, weight)
-    write(weight)
-    assert error(ops.int8_linear(x, weight), exact(x, weight)) < 3e-2
+def fused_step(weight):
+    parameter = torch.nn.Parameter(weight)
+    parameter.grad = torch.zeros_like(weight).index_fill(0, torch.arange(3, 18), 1)
+    torch.optim.SGD([parameter], lr=1, fused=True).step()
+
+
+WRITES = {
+    "in place": lambda w: w.mul_(2),
+    "one row": lambda w: w.data[7].neg_(),
+    "one value": lambda w: w.data[-1, -1].add_(0.5),
+    "rows swapped": lambda w: w.data.copy_(w.flip(0)),
+    "columns swapped": lambda w: w.data.copy_(w.roll(8, 1)),
+    "numpy": lambda w: w.numpy()[5, 3:9].fill(0),
+    "fused optimiser": fused_step,
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[2:, 3:], lambda w: w[:, ::2]])
+def test_native_packs_a_changed_weight_again(kernels, write, view):
+    weight = view(torch.randn(45, 67))
+    x = torch.randn(20, weight.shape[1])
+    before = with_gradients(ops.int8_linear, x, weight)
+    WRITES[write](weight)
+    found, expected = (with_gradients(ops.int8_linear, x, w) for w in (weight, weight.clone()))
+    assert all(map(torch.equal, found, expected)) and not any(map(torch.equal, found, before))
+
+
+def test_the_checksum_of_a_large_weight_sees_both_ends_on_any_number_of_threads():
+    weight, threads, sums = torch.randn(100_003), torch.get_num_threads(), []
+    try:
+        for count, place in ((1, None), (3, None), (3, 0), (3, 50_000), (3, -1)):
+            torch.set_num_threads(count)
+            weight[place or 0] += place is not None
+            sums.append(native._checksum(weight.data_ptr(), weight.nbytes))
+    finally:
+        torch.set_num_threads(threads)
+    assert sums[0] == sums[1] and len(set(sums)) == 4
+
+
+CHANGES = {
+    "as calibrated": lambda x: (x, x.mean(0)),
+    "faint": lambda x: (x / 1000, x.mean(0) / 1000),
+    "loud": lambda x: (x * 1000, x.mean(0) * 1000),
+    "negated": lambda x: (-x, -x.mean(0)),
+    "shifted": lambda x: (x + 100, x.mean(0) + 100),
+    "shifted by row": lambda x: (x + (shift := 100 * torch.randn(len(x), 1)), x.mean(0) + shift),
+    "scaled by row": lambda x: (x * (scale := 10 ** (3 * torch.randn(len(x), 1))), x.mean(0) * scale),
+    "shifted by channel": lambda x: (x + (shift := 100 * torch.randn(x.shape[1])), x.mean(0) + shift),
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_native_error_is_the_usual_one_at_any_scale_and_shift(kernels, change, backend):
+    usual, weight, _, b, a = layer(64, 200, 96, 4)
+    usual += 5 * torch.randn(200)
+    x, offset = CHANGES[change](usual)
+    # Beside another sequence, which is as calibrated.
+    found = ops.int8_linear(
+        torch.stack([usual, x]), weight, None, b, a, mean=usual.mean(0), std=usual.std(0), backend=backend
+    )
+    assert ((found[1] - exact(x, weight, None, b, a)).norm(dim=1) < 2e-2 * exact(x - offset, weight).norm(dim=1)).all()
+    assert (found[0] - exact(usual, weight, None, b, a)).norm() > 1e-3 * exact(usual - usual.mean(0), weight).norm()
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "float"])
+@pytest.mark.parametrize("shape", [(70, 96, 64, 16), (33, 45, 51, 3)])
+def test_native_dropout_masks_the_input_of_a_alone(kernels, shape, backend):
+    tensors = layer(*shape)
+    keep = torch.rand(tensors[0].shape) < 0.7
+
+    def masked(x, weight, bias, b, a):
+        return exact(x, weight, bias) + exact(x * keep, b.double() @ a.double())
+
+    found = with_gradients(lambda *t: ops.int8_linear(*t, keep=keep, backend=backend), *tensors)
+    errors = list(map(error, found, with_gradients(masked, *tensors)))
+    assert max(errors[:2]) < 1.5e-2 and max(errors[2:]) < 1e-6
 
 
 def test_a_weight_is_packed_once_and_freed_with_it(monkeypatch):

@@ -1,6 +1,6 @@
 """The int8 layer on the vector code of `csrc/cpu/int8`."""
 
-from ctypes import Structure, c_int64, c_void_p
+from ctypes import Structure, c_int64, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.int8 import reference
 from ckpd_fast.ops.int8.packing import packed
-from ckpd_fast.ops.int8.reference import centre_and_gain
 
 INSTRUCTION_SETS = ("avx2", "avx_vnni", "avx512_vnni", "amx")
 # Each 16 inputs add less than 2¹⁵ to a 32-bit sum.
@@ -18,29 +19,37 @@ _CPU = torch.device("cpu")
 _ANY = torch.zeros((), dtype=torch.float32, device=_CPU)
 
 
-class _Call(Structure):
-    """Mirrors `ckpd_int8` in `csrc/cpu/int8/int8.h`."""
+def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
 
-    _fields_ = [
-        (name, kind)
-        for kind, names in (
-            (c_int64, "threads isa rows inputs outputs rank packed_bytes workspace_bytes"),
-            (c_void_p, "x"),
-            (c_int64, "x_row"),
-            (c_void_p, "mean gain shift bias a b"),
-            (c_int64, "a_row a_column b_row b_column"),
-            (c_void_p, "y low packed workspace"),
-        )
-        for name in names.split()
-    ]
+
+class _Call(Structure):
+    """Mirrors `ckpd_int8` in `csrc/cpu/int8/int8.h`, as the next two do its other structs."""
+
+    _fields_ = _fields(
+        (c_int64, "threads isa rows inputs outputs rank group packed_bytes workspace_bytes flat_groups"),
+        (c_void_p, "x"),
+        (c_int64, "x_row"),
+        (c_void_p, "gain basis shifts bias a b"),
+        (c_int64, "a_row a_column b_row b_column"),
+        (c_void_p, "keep_x keep_y y low flat packed workspace"),
+    )
+
+
+class _Factor(Structure):
+    _fields_ = _fields((c_int64, "threads isa rows columns rank x_row"), (c_void_p, "low x keep out"))
+
+
+class _Checksum(Structure):
+    _fields_ = _fields((c_int64, "threads isa bytes"), (c_void_p, "data"), (c_uint64, "sum"))
 
 
 class _Packed(NamedTuple):
     weights: Tensor
-    centre: Tensor
     gain: Tensor
-    shift: Tensor
-    """W times the centre, from the exact W."""
+    basis: Tensor | None
+    shifts: Tensor | None
+    """The exact W's output for each direction of the basis."""
 
 
 @cache
@@ -70,25 +79,40 @@ def _dense_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _planned(x: Tensor, rows: int, outputs: int, rank: int) -> tuple[_Call, Tensor]:
-    """A call on the rows of `x`, and its workspace."""
-    isa = INSTRUCTION_SETS.index(instruction_sets()[-1])
-    call = _Call(torch.get_num_threads(), isa, rows, x.shape[1], outputs, rank, x=x.data_ptr(), x_row=x.stride(0))
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _place() -> tuple[int, int]:
+    return torch.get_num_threads(), INSTRUCTION_SETS.index(instruction_sets()[-1])
+
+
+def _workspace(call: _Call, x: Tensor) -> Tensor:
+    """Point the call at the rows of `x`, and at a new workspace, which the caller keeps alive."""
+    call.x, call.x_row = x.data_ptr(), x.stride(0)
     libraries.library(_CPU).call("ckpd_int8_plan", call)
     workspace = x.new_empty(call.workspace_bytes, dtype=torch.uint8)
     call.workspace = workspace.data_ptr()
-    return call, workspace
+    return workspace
+
+
+def _checksum(address: int, count: int) -> int:
+    libraries.library(_CPU).call("ckpd_checksum_run", call := _Checksum(*_place(), count, address))
+    return call.sum
 
 
 def _pack(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> _Packed:
     weight = _dense_rows(weight.detach().float())
-    centre, gain = centre_and_gain(weight, mean, std)
-    call, _workspace = _planned(weight, 0, len(weight), 0)
+    gain = reference.gain_of(weight, std)
+    call, inverse = _Call(*_place(), 0, weight.shape[1], len(weight)), gain.reciprocal()
+    _alive = _workspace(call, weight)
     weights = weight.new_empty(call.packed_bytes, dtype=torch.uint8)
-    zeros, inverse = torch.zeros_like(gain), gain.reciprocal()
-    call.packed, call.mean, call.gain = weights.data_ptr(), zeros.data_ptr(), inverse.data_ptr()
+    call.packed, call.gain = weights.data_ptr(), inverse.data_ptr()
     libraries.library(_CPU).call("ckpd_int8_pack", call)
-    return _Packed(weights, centre, gain, (weight * centre).sum(1))
+    if mean is None:
+        return _Packed(weights, gain, None, None)
+    basis = reference.basis_of(mean, gain)
+    return _Packed(weights, gain, basis, torch.stack([(weight * direction).sum(1) for direction in basis / gain]))
 
 
 def forward(
@@ -99,20 +123,42 @@ def forward(
     a: Tensor | None,
     mean: Tensor | None,
     std: Tensor | None,
+    keep: Tensor | None,
+    transposed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output and x Aᵀ. All but `weight` and the statistics are float32."""
+    """As `reference.forward`. All but `weight`, the statistics and the mask are float32."""
     (outputs, inputs), rank = weight.shape, 0 if a is None else a.shape[0]
     count = x.numel() // inputs
     y, low = x.new_empty((*x.shape[:-1], outputs)), x.new_empty((count, rank))
     if not count:
         return y, low
     rows, bias = _dense_rows(x.reshape(count, inputs)), None if bias is None else bias.contiguous()
-    call, _workspace = _planned(rows, count, outputs, rank)
-    frozen = packed(_pack, weight, mean, std)
-    call.packed, call.mean, call.gain, call.shift = [tensor.data_ptr() for tensor in frozen]
-    call.y, call.low, call.bias = y.data_ptr(), low.data_ptr(), None if bias is None else bias.data_ptr()
+    frozen = packed(_pack, _checksum, weight, mean, std, verify=not transposed)
+    call = _Call(*_place(), count, inputs, outputs, rank)
+    call.packed, call.gain, call.basis, call.shifts = map(_address, frozen)
+    call.y, call.low, call.bias = y.data_ptr(), low.data_ptr(), _address(bias)
     if a is not None and b is not None:
         call.a, call.b = a.data_ptr(), b.data_ptr()
         (call.a_row, call.a_column), (call.b_row, call.b_column) = a.stride(), b.stride()
+    if keep is not None:
+        setattr(call, "keep_y" if transposed else "keep_x", (keep := keep.contiguous()).data_ptr())
+    if mean is not None and count > 1:
+        call.group = reference.group_size(x)
+        call.flat = (flat := x.new_empty(count // call.group, dtype=torch.bool)).data_ptr()
+    _alive = _workspace(call, rows)
     libraries.library(_CPU).call("ckpd_int8_run", call)
+    if call.flat_groups:
+        chosen = flat.repeat_interleave(call.group)
+        with torch.autocast("cpu", enabled=False):
+            exact = linear(rows[chosen], weight.float(), bias)
+            y.view(count, outputs)[chosen] = exact if b is None else exact.addmm_(low[chosen], b.T)
     return y, low
+
+
+def factor_gradient(low: Tensor, x: Tensor, keep: Tensor | None) -> Tensor:
+    """lowᵀ (x · keep), for float32 `low` (rows, r) and `x` (rows, columns)."""
+    low, x, keep = low.contiguous(), _dense_rows(x), None if keep is None else keep.contiguous()
+    out = (x.new_empty if len(x) else x.new_zeros)((low.shape[1], x.shape[1]))
+    call = _Factor(*_place(), *x.shape, low.shape[1], x.stride(0), *map(_address, (low, x, keep, out)))
+    libraries.library(_CPU).call("ckpd_factor_run", call)
+    return out

@@ -27,9 +27,9 @@ def _unless_training(x: Tensor, weight: Tensor) -> str | None:
 
 
 def _unrounded(
-    x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *statistics: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    return reference.around(lambda rows: linear(rows, weight.to(x.dtype)), x, bias, b, a)
+    return reference.around(lambda rows: linear(rows, weight.to(x.dtype)), x, bias, b, a, *rest[2:])
 
 
 INT8: Op[Any] = Op(
@@ -52,13 +52,14 @@ def int8_linear(
     mean: Tensor | None = None,
     std: Tensor | None = None,
     start: Start = None,
+    keep: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """x (W' + BA)ᵀ + bias, with x and the frozen W' rounded to int8 for their product. BA and the bias stay exact.
 
-    Each row of x and of W' is rounded on a scale of its own, so nothing saturates, and a row's output does not depend
-    on the other rows. The error is 1 to 2% of (x − mean) W'ᵀ. A row with NaN or infinity gives a row of NaN. W' is
-    packed on the first call, and again when it changes. The gradient of x is an int8 product too.
+    Each row of x and of W' is rounded on a scale of its own, so nothing saturates. The error is 1 to 2% of
+    (x − mean) W'ᵀ. A row with NaN or infinity gives a row of NaN. W' is packed on the first call, and again after any
+    write to it. The gradient of x is an int8 product too.
 
     Args:
         x: (..., d_in). The result is (..., d_out) in its dtype, or in autocast's.
@@ -66,9 +67,11 @@ def int8_linear(
         bias: (d_out,).
         b: B, (d_out, r), if there is an adapter.
         a: A, (r, d_in), with `b`.
-        mean: The usual mean of each input channel, (d_in,). Only what differs from it is rounded.
+        mean: The usual mean of each input channel, (d_in,). With it, only what a row has beyond a multiple of the mean
+            and a constant is rounded, and a sequence whose rows share some other large offset is computed exactly.
         std: The usual spread of each input channel, (d_in,). It keeps large channels from drowning the others.
         start: Constants B₀ and A₀ like `b` and `a`. `weight` is then the original W, and W' = W − B₀A₀.
+        keep: Dropout's mask on the input of A: booleans in the shape of `x`. Nothing is rescaled.
         backend: `"native"` (x86 vector code), `"reference"` (the same rounding in PyTorch) or `"float"` (no rounding).
             `"auto"` takes `"float"` on a GPU, on other processors, for float64 and for a weight that needs a gradient.
 
@@ -83,23 +86,25 @@ def int8_linear(
     if has_torch_function_unary(x):
         # This is how `calibrate` sees the layers of a quantized model.
         return handle_torch_function(
-            int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, start=start, backend=backend
+            int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, start=start, keep=keep, backend=backend
         )
     _check(x, weight, bias, b, a, mean, std)
     check_start(start, b, a)
+    if keep is not None and (a is None or (keep.dtype, keep.shape, keep.device) != (torch.bool, x.shape, x.device)):
+        raise ValueError("keep: expected booleans with the shape and device of x, beside b and a")
     if needs_plain_pytorch(backend):
-        return _exact(x, weight, bias, b, a, start)
+        return _exact(x, weight, bias, b, a, start, keep)
     if backend == FLOAT or _trains(weight) or (backend == "auto" and not x.is_cpu):
         if not torch.compiler.is_compiling():
             INT8.pick(backend, x, weight)
-        return _exact(x, weight, bias, b, a, start)
+        return _exact(x, weight, bias, b, a, start, keep)
     dtype, kind = x.dtype, x.device.type
     wide = torch.promote_types(dtype, torch.float32)
     if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
     x, bias, b, a = (t if t is None or t.dtype == wide else t.to(wide) for t in (x, bias, b, a))  # type: ignore[assignment]
     b0, a0 = (start[0].to(wide), start[1].to(wide)) if start else (None, None)
-    y = _apply(x, weight, bias, b, a, mean, std, backend, b0, a0)[0]
+    y = _apply(x, weight, bias, b, a, mean, std, backend, b0, a0, keep, False)[0]
     return y if dtype == wide else y.to(dtype)
 
 
@@ -129,10 +134,21 @@ def _check(
         check_rows("b", b)
 
 
-def _exact(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, start: Start) -> Tensor:
+def _exact(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    b: Tensor | None,
+    a: Tensor | None,
+    start: Start,
+    keep: Tensor | None,
+) -> Tensor:
     if b is None or a is None:
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    return adapter_linear(x, weight, b, a, bias, start=start)
+    if keep is None:
+        return adapter_linear(x, weight, b, a, bias, start=start)
+    b, a = joined(b, a, start)
+    return _exact(x, weight, bias, None, None, None, None) + F.linear(F.linear(x * keep, a.to(x.dtype)), b.to(x.dtype))
 
 
 def _forward(
@@ -146,12 +162,14 @@ def _forward(
     backend: str,
     b0: Tensor | None,
     a0: Tensor | None,
+    keep: Tensor | None,
+    transposed: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and x Aᵀ (rows, r) for the backward pass."""
     forward = INT8.pick(backend, x, weight)
     if b is None or a is None or b0 is None or a0 is None:
-        return forward(x, weight, bias, b, a, mean, std)
-    y, low = forward(x, weight, bias, *joined(b, a, (b0, a0)), mean, std)
+        return forward(x, weight, bias, b, a, mean, std, keep, transposed)
+    y, low = forward(x, weight, bias, *joined(b, a, (b0, a0)), mean, std, keep, transposed)
     return y, low[:, : len(a)].clone(memory_format=torch.contiguous_format)
 
 
@@ -165,34 +183,45 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, *rest: A
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, b, a, *_, backend, b0, a0 = inputs
+    x, weight, _, b, a, _, _, backend, b0, a0, keep, ctx.transposed = inputs
     # Only A's gradient needs x, which is most of what a layer would keep.
-    ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1], b0, a0)
+    ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1], b0, a0, keep)
     ctx.backend = for_backward(backend)
     ctx.mark_non_differentiable(output[1])
 
 
+def _factor_gradient(low: Tensor, rows: Tensor, keep: Tensor | None, backend: str) -> Tensor:
+    """lowᵀ (rows · keep)."""
+    traced = torch.is_grad_enabled() or not is_eager(low, rows)
+    if traced or backend == REFERENCE or native.refusal(rows, low):
+        return low.T @ (rows if keep is None else rows * keep)
+    return native.factor_gradient(low, rows, keep)
+
+
 def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, b, a, low, b0, a0 = ctx.saved_tensors
+    x, weight, b, a, low, b0, a0, keep = ctx.saved_tensors
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
-    rows = grad.reshape(-1, weight.shape[0])
+    (d_out, d_in), backend = weight.shape, ctx.backend
+    rows, mask = grad.reshape(-1, d_out), None if keep is None else keep.flatten(0, -2) if keep.ndim > 1 else keep[None]
+    on_x, on_y = (None, mask) if ctx.transposed else (mask, None)
     dx = db = da = back = None
     with torch.autocast(grad.device.type, enabled=False):
         if needs_x:
             # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
             factors = (None, None) if b is None else (a.T, b.T)
             start = (None, None) if b0 is None else (a0.T, b0.T)
-            dx, back = _apply(grad, weight.T, None, *factors, None, None, ctx.backend, *start)
+            dx, back = _apply(grad, weight.T, None, *factors, None, None, backend, *start, keep, not ctx.transposed)
         if torch.is_grad_enabled() and (needs_b or needs_a):
             # This pass will be differentiated, and the op's second output has no derivative.
             if x is None:
                 raise RuntimeError('int8_linear has no second derivative with a fixed A; use backend="float"')
-            low, back = x.reshape(-1, weight.shape[1]) @ a.T, None
+            low, back = (x.reshape(-1, d_in) if on_x is None else x.reshape(-1, d_in) * on_x) @ a.T, None
         if needs_b:
-            db = (low.T @ rows).T
+            db = _factor_gradient(low, rows, on_y, backend).T
         if needs_a:
-            da = (rows @ b if back is None else back).T @ x.reshape(-1, weight.shape[1])
-        return dx, None, rows.sum(0) if needs_bias else None, db, da, None, None, None, None, None
+            back = (rows if on_y is None else rows * on_y) @ b if back is None else back
+            da = _factor_gradient(back, x.reshape(-1, d_in), on_x, backend)
+        return dx, None, rows.sum(0) if needs_bias else None, db, da, *[None] * 7
 
 
 _int8.register_autograd(_backward, setup_context=_save)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 _PEAK, _SMALLEST_PEAK = 127, 1e-30
 INPUT_NORM, WEIGHT_NORM = 238, 134
+_FLAT_SHARE, _SAMPLED_ROWS = 0.9, 8
 
 
-def centre_and_gain(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> tuple[Tensor, Tensor]:
-    """What is taken from each input channel, and what the rest is multiplied by while W's column is divided by it.
+def gain_of(weight: Tensor, std: Tensor | None) -> Tensor:
+    """What each input channel is multiplied by, while W's column is divided by it.
 
     The gain is √(norm of the column / spread of the channel), which shares a large channel's range between the two.
     """
@@ -20,9 +21,30 @@ def centre_and_gain(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> 
         # A channel that was quiet during calibration may be used later, so it is hardly amplified.
         ratio = ratio / _floored(std.double().square(), 1.0)
     gain = ratio**0.25
-    centre = torch.zeros_like(gain) if mean is None else mean
     # Any gain is valid. A coarse one stays the same when another machine sums the columns in another order.
-    return centre.to(weight.dtype).contiguous(), (gain / gain.max()).bfloat16().to(weight.dtype)
+    return (gain / gain.max()).bfloat16().to(weight.dtype)
+
+
+def basis_of(mean: Tensor, gain: Tensor) -> Tensor:
+    """Two orthonormal rows (2, d_in) that span a constant and the mean, after the gain. The second may be zero.
+
+    An input's part in this span is applied exactly, so neither its scale nor a shift changes the relative error.
+    """
+    level, usual = F.normalize(gain.double(), dim=0), mean.detach().double() * gain
+    rest = usual - (usual @ level) * level
+    return torch.stack([level, torch.where(rest.norm() > 1e-6 * usual.norm(), rest / rest.norm(), 0)]).to(gain.dtype)
+
+
+def group_size(x: Tensor) -> int:
+    """How many rows `flat_rows` judges together: one image's or sequence's, if they are enough."""
+    return x.shape[-2] if x.ndim > 2 and x.shape[-2] >= _SAMPLED_ROWS else x.numel() // x.shape[-1]
+
+
+def flat_rows(rounded: Tensor, group: int) -> Tensor:
+    """The rows of each group that is mostly one offset, which would drown what tells its rows apart."""
+    count = min(group, _SAMPLED_ROWS)
+    sample = rounded.unflatten(0, (-1, group))[:, torch.arange(count, device=rounded.device) * group // count].double()
+    return (sample.sum(1).square().sum(1) > _FLAT_SHARE * count * sample.square().sum((1, 2))).repeat_interleave(group)
 
 
 def _floored(squares: Tensor, share: float) -> Tensor:
@@ -51,27 +73,45 @@ def forward(
     a: Tensor | None,
     mean: Tensor | None,
     std: Tensor | None,
+    keep: Tensor | None,
+    transposed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output and x Aᵀ, in the dtype of `x`."""
+    """The output and x Aᵀ, in the dtype of `x`. `transposed` says that this is a layer's backward pass."""
 
     def product(rows: Tensor) -> Tensor:
         exact = weight.to(x.dtype)
-        centre, gain = centre_and_gain(exact, mean, std)
-        inputs, input_scales = round_rows((rows - centre) * gain, INPUT_NORM)
+        gain = gain_of(exact, std)
+        basis = gain.new_zeros(0, len(gain)) if mean is None else basis_of(mean, gain)
+        coordinates = (rows * gain) @ basis.T
+        inputs, input_scales = round_rows(rows * gain - coordinates @ basis, INPUT_NORM)
         weights, weight_scales = round_rows(exact * gain.reciprocal(), WEIGHT_NORM)
-        return (inputs @ weights.T) * weight_scales.T * input_scales + exact @ centre
+        y = (inputs @ weights.T) * weight_scales.T * input_scales + coordinates @ (basis / gain @ exact.T)
+        if mean is None or len(rows) < 2:
+            return y
+        return torch.where(flat_rows(inputs * input_scales, group_size(x))[:, None], rows @ exact.T, y)
 
-    return around(product, x, bias, b, a)
+    return around(product, x, bias, b, a, keep, transposed)
 
 
 def around(
-    product: Callable[[Tensor], Tensor], x: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None
+    product: Callable[[Tensor], Tensor],
+    x: Tensor,
+    bias: Tensor | None,
+    b: Tensor | None,
+    a: Tensor | None,
+    keep: Tensor | None,
+    transposed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`product` of the rows of x, plus the bias and (x Aᵀ) Bᵀ; and x Aᵀ, (rows, r)."""
+    """`product` of the rows of x, plus the bias and (x Aᵀ) Bᵀ; and x Aᵀ, (rows, r).
+
+    `keep` masks the input of A, or if `transposed` the output of B.
+    """
     rows = x.reshape(-1, x.shape[-1])
     with torch.autocast(x.device.type, enabled=False):
         y = product(rows) if bias is None else product(rows) + bias
-        low = rows.new_empty(len(rows), 0) if a is None else rows @ a.T
-        y = y if b is None else y.addmm(low, b.T)
+        seen = rows if keep is None or transposed else rows * keep.reshape(rows.shape)
+        low = rows.new_empty(len(rows), 0) if a is None else seen @ a.T
+        if b is not None:
+            y = y + (low @ b.T) * keep.reshape(y.shape) if keep is not None and transposed else y.addmm(low, b.T)
     # Not a view: autograd refuses in-place activations on a view made inside an op.
     return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1])), low

@@ -1,4 +1,6 @@
 // The entry points of the int8 linear layer: they split a call into tasks for the chosen instruction set.
+#include <atomic>
+
 #include "../parallel.h"
 #include "layout.h"
 
@@ -19,6 +21,7 @@ namespace {
 
 // Below so many multiplications, waking a second thread costs more than it saves.
 constexpr int64_t kWorkForThreads = 1 << 21;
+constexpr int64_t kBytesForThreads = 1 << 17;
 
 const Int8Kernels* kernels_of([[maybe_unused]] int64_t isa) {
 #ifdef CKPD_INT8_avx2
@@ -59,6 +62,33 @@ Span part(int64_t index, int64_t parts, int64_t size, int64_t unit) {
     return {size / unit * index / parts * unit, size / unit * (index + 1) / parts * unit};
 }
 
+void run(const ckpd_int8& c) {
+    const Layout l(c);
+    const Int8Kernels& kernels = *kernels_of(c.isa);
+    const int64_t threads = l.rows * l.inputs * l.outputs < kWorkForThreads ? 1 : c.threads;
+    const int64_t tiles = l.rows / l.tile_rows, blocks = ceil_div(l.rows, kTaskRows);
+    kernels.arrange(c);
+    if (blocks >= 2 * threads || threads == 1) {
+        // With rows for every thread, each multiplies those that it has just rounded, from its own cache.
+        const int64_t tasks = round_up(blocks, threads);
+        parallel_for(tasks, threads, [&](int64_t task, int thread) {
+            const Span rows = part(task, tasks, l.rows, l.tile_rows);
+            kernels.quantize(c, rows, thread);
+            kernels.multiply(c, rows, {0, l.outputs});
+        });
+        return;
+    }
+    const int64_t shares = lesser(tiles, threads);
+    parallel_for(shares, threads, [&](int64_t task, int thread) {
+        kernels.quantize(c, part(task, shares, l.rows, l.tile_rows), thread);
+    });
+    const int64_t strips = lesser(l.outputs / kTaskColumns, round_up(ceil_div(2 * threads, blocks), 2));
+    parallel_for(blocks * strips, threads, [&](int64_t task, int) {
+        kernels.multiply(c, part(task % blocks, blocks, l.rows, l.tile_rows),
+                         part(task / blocks, strips, l.outputs, kTaskColumns));
+    });
+}
+
 }  // namespace
 
 const char* ckpd_int8_check(const ckpd_int8* call) {
@@ -80,31 +110,31 @@ const char* ckpd_int8_pack(const ckpd_int8* call) {
     return nullptr;
 }
 
-const char* ckpd_int8_run(const ckpd_int8* call) {
-    const ckpd_int8& c = *call;
-    const Layout l(c);
-    const Int8Kernels& kernels = *kernels_of(c.isa);
-    const int64_t threads = l.rows * l.inputs * l.outputs < kWorkForThreads ? 1 : c.threads;
-    const int64_t tiles = l.rows / l.tile_rows, blocks = ceil_div(l.rows, kTaskRows);
-    kernels.arrange(c);
-    if (blocks >= 2 * threads || threads == 1) {
-        // With rows for every thread, each multiplies those that it has just rounded, from its own cache.
-        const int64_t tasks = round_up(blocks, threads);
-        parallel_for(tasks, threads, [&](int64_t task, int thread) {
-            const Span rows = part(task, tasks, l.rows, l.tile_rows);
-            kernels.quantize(c, rows, thread);
-            kernels.multiply(c, rows, {0, l.outputs});
-        });
-        return nullptr;
+const char* ckpd_int8_run(ckpd_int8* call) {
+    run(*call);
+    call->flat_groups = 0;
+    for (int64_t group = 0; call->flat && group < call->rows / call->group; ++group) {
+        call->flat_groups += call->flat[group] = kernels_of(call->isa)->is_flat(*call, group);
     }
-    const int64_t shares = lesser(tiles, threads);
-    parallel_for(shares, threads, [&](int64_t task, int thread) {
-        kernels.quantize(c, part(task, shares, l.rows, l.tile_rows), thread);
+    return nullptr;
+}
+
+const char* ckpd_factor_run(const ckpd_factor* call) {
+    const ckpd_factor& c = *call;
+    const int64_t columns = round_up(c.columns, kTaskColumns);
+    const int64_t tasks = c.rows * c.columns * c.rank < kWorkForThreads / 4 ? 1 : lesser(c.threads, columns / kTaskColumns);
+    parallel_for(tasks, tasks > 1 ? c.threads : 1,
+                 [&](int64_t task, int) { kernels_of(c.isa)->factor(c, part(task, tasks, columns, kTaskColumns)); });
+    return nullptr;
+}
+
+const char* ckpd_checksum_run(ckpd_checksum* call) {
+    const int64_t bytes = call->bytes, tasks = bytes < kBytesForThreads ? 1 : call->threads;
+    std::atomic<uint64_t> sum{0};
+    parallel_for(tasks, tasks, [&](int64_t task, int) {
+        const Span span = part(task, tasks, round_up(bytes, 64), 64);
+        sum += kernels_of(call->isa)->checksum(call->data, {span.first, lesser(span.end, bytes)});
     });
-    const int64_t strips = lesser(l.outputs / kTaskColumns, round_up(ceil_div(2 * threads, blocks), 2));
-    parallel_for(blocks * strips, threads, [&](int64_t task, int) {
-        kernels.multiply(c, part(task % blocks, blocks, l.rows, l.tile_rows),
-                         part(task / blocks, strips, l.outputs, kTaskColumns));
-    });
+    call->sum = sum;
     return nullptr;
 }

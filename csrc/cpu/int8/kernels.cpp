@@ -1,11 +1,14 @@
 // The int8 linear layer's tasks, compiled once for each instruction set. Every row takes the same steps in the same
 // order, so its result does not depend on the rows beside it or on the number of threads.
+#include "checksum.h"
+#include "factor.h"
 #include "rounding.h"
 #include "tiles.h"
 
 namespace {
 
 constexpr int kColumns = 2 * kLanes;
+constexpr float kFlatShare = 0.9f;
 
 float* scratch_of(const ckpd_int8& c, const Layout& l, int thread) {
     return at<float>(c.workspace, l.scratch + thread * l.scratch_bytes);
@@ -66,10 +69,12 @@ void arrange(const ckpd_int8& c) {
         const int64_t width = lesser(kColumns, l.rank - j);
         gather(a + j * l.inputs, width, c.a + j * c.a_row, c.inputs, c.rank - j, c.a_column, c.a_row);
     }
-    for (int64_t j = 0; c.rank && j < c.outputs; j += kColumns) {
-        gather(b + j * c.rank, kColumns, c.b + j * c.b_row, c.rank, c.outputs - j, c.b_column, c.b_row);
+    for (int64_t j = 0; j < c.outputs; j += kColumns) {
+        float* panel = b + j * l.depth;
+        if (c.rank) gather(panel, kColumns, c.b + j * c.b_row, c.rank, c.outputs - j, c.b_column, c.b_row);
+        if (c.basis) gather(panel + c.rank * kColumns, kColumns, c.shifts + j, 2, c.outputs - j, c.outputs, 1);
     }
-    for (int64_t j = 0; j < l.outputs; ++j) bias[j] = j < c.outputs ? c.shift[j] + (c.bias ? c.bias[j] : 0.f) : 0.f;
+    for (int64_t j = 0; j < l.outputs; ++j) bias[j] = c.bias && j < c.outputs ? c.bias[j] : 0.f;
 }
 
 // sums += rows (kFloatRows, depth) times panel (depth, kVectors * kLanes).
@@ -104,35 +109,81 @@ void quantize(const ckpd_int8& c, Span span, int thread) {
     float* values = scratch_of(c, l, thread);
     for (int64_t first = span.first; first < span.end; first += kFloatRows) {
         const float* rows[kFloatRows];
+        float coordinates[kFloatRows][2] = {};
         for (int r = 0; r < kFloatRows; ++r) {
             rows[r] = c.x + lesser(first + r, c.rows - 1) * c.x_row;
             uint8_t* bytes = c.workspace + (first + r) * l.row_bytes;
-            at<float>(c.workspace, l.row_scales)[first + r] = round_row<false>(c, rows[r], values, bytes, l.inputs);
+            at<float>(c.workspace, l.row_scales)[first + r] = round_row<false>(c, rows[r], values, bytes, l.inputs, coordinates[r]);
         }
-        float* low = at<float>(c.workspace, l.low) + first * l.rank;
+        for (int r = 0; c.keep_x && r < kFloatRows; ++r) {
+            const uint8_t* keep = c.keep_x + lesser(first + r, c.rows - 1) * c.inputs;
+            for (int64_t k = 0, inputs = c.inputs; k < inputs; k += kLanes) {
+                store(values + r * l.inputs + k, load(rows[r] + k, inputs - k) * load(keep + k, inputs - k));
+            }
+            rows[r] = values + r * l.inputs;
+        }
+        float* low = at<float>(c.workspace, l.low) + first * l.low_row;
         for (int64_t j = 0; j < l.rank; j += kColumns) {
             const float* panel = at<float>(c.workspace, l.a) + j * l.inputs;
-            (l.rank - j < kColumns ? project<1> : project<2>)(rows, panel, c.inputs, low + j, l.rank);
+            (l.rank - j < kColumns ? project<1> : project<2>)(rows, panel, c.inputs, low + j, l.low_row);
         }
+        for (int r = 0; r < kFloatRows; ++r) memcpy(low + r * l.low_row + c.rank, coordinates[r], 8);
         for (int64_t r = 0; c.rank && r < lesser(kFloatRows, c.rows - first); ++r) {
-            memcpy(c.low + (first + r) * c.rank, low + r * l.rank, 4 * c.rank);
+            memcpy(c.low + (first + r) * c.rank, low + r * l.low_row, 4 * c.rank);
         }
     }
 }
 
+// Whether a few rows from all over the group differ little beside their size. Rounding would drown what tells them
+// apart. ckpd_fast/ops/int8/reference.py has the same rule.
+bool is_flat(const ckpd_int8& c, int64_t group) {
+    const Layout l(c);
+    const int64_t count = lesser(c.group, 8);
+    const uint8_t* bytes[8];
+    float scales[8], peak = 0.f;
+    for (int64_t i = 0; i < count; ++i) {
+        const int64_t row = group * c.group + i * c.group / count;
+        bytes[i] = c.workspace + row * l.row_bytes, scales[i] = at<float>(c.workspace, l.row_scales)[row];
+        peak = scales[i] > peak ? scales[i] : peak;
+    }
+    for (int64_t i = 0; i < count; ++i) scales[i] /= peak;
+    Vec squares{}, common{};
+    for (int64_t k = 0; k < l.inputs; k += kLanes) {
+        Vec sum{};
+        for (int64_t i = 0; i < count; ++i) {
+            const Vec v = (load(bytes[i] + k) - 128.f) * scales[i];
+            sum += v, squares += v * v;
+        }
+        common += sum * sum;
+    }
+    float excess = 0.f;
+    for (int i = 0; i < kLanes; ++i) excess += common[i] - kFlatShare * count * squares[i];
+    return excess > 0.f;
+}
+
 // From integer sums to outputs: both scales, the bias and the low-rank term.
+template <bool kMasked>
 inline void finish(const ckpd_int8& c, const Layout& l, const Ints (*sums)[2], const Vec* scales, int64_t row, int64_t column) {
     const float *row_scales = at<float>(c.workspace, l.row_scales) + row, *bias = at<float>(c.workspace, l.bias) + column;
+    const auto frozen = [&](int r, int v) {
+        return __builtin_convertvector(sums[r][v], Vec) * scales[v] * row_scales[r] + load(bias + v * kLanes);
+    };
     Vec y[kFloatRows][2];
     const float* low[kFloatRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kFloatRows; ++r) {
-        for (int v = 0; v < 2; ++v) {
-            y[r][v] = __builtin_convertvector(sums[r][v], Vec) * scales[v] * row_scales[r] + load(bias + v * kLanes);
-        }
-        low[r] = at<float>(c.workspace, l.low) + (row + r) * l.rank;
+        for (int v = 0; v < 2; ++v) y[r][v] = kMasked ? Vec{} : frozen(r, v);
+        low[r] = at<float>(c.workspace, l.low) + (row + r) * l.low_row;
     }
-    add_float_tile(y, low, at<float>(c.workspace, l.b) + column * c.rank, c.rank);
+    add_float_tile(y, low, at<float>(c.workspace, l.b) + column * l.depth, l.depth);
+    if constexpr (kMasked) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kFloatRows; ++r) {
+            const uint8_t* keep = c.keep_y + lesser(row + r, c.rows - 1) * c.outputs + column;
+#pragma GCC unroll 2
+            for (int v = 0; v < 2; ++v) y[r][v] = y[r][v] * load(keep + v * kLanes, c.outputs - column - v * kLanes) + frozen(r, v);
+        }
+    }
 
     const int64_t outputs = c.outputs;
     const bool whole = row + kFloatRows <= c.rows && column + kColumns <= outputs;
@@ -167,7 +218,8 @@ void multiply(const ckpd_int8& call, Span rows, Span columns) {
             Ints sums[kTileRows][2];
             integer_tile(l, c.workspace + row * l.row_bytes, panel, sums);
             for (int r = 0; r < kTileRows && row + r < c.rows; r += kFloatRows) {
-                finish(c, l, sums + r, scales, row + r, column);
+                if (c.keep_y) finish<true>(c, l, sums + r, scales, row + r, column);
+                else finish<false>(c, l, sums + r, scales, row + r, column);
             }
         }
     }
@@ -176,5 +228,5 @@ void multiply(const ckpd_int8& call, Span rows, Span columns) {
 }  // namespace
 
 namespace CKPD_ISA {
-extern const Int8Kernels int8_kernels = {pack, arrange, quantize, multiply};
+extern const Int8Kernels int8_kernels = {pack, arrange, quantize, multiply, is_flat, factor, checksum};
 }

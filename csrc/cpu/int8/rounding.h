@@ -28,26 +28,58 @@ inline float largest(__m256i v) {
     return _mm256_cvtss_f32(_mm256_castsi256_ps(_mm256_max_epi32(v, _mm256_shuffle_epi32(v, 0xb1))));
 }
 
-// Writes (x - mean) gain to `values`, padded with zeros, and returns its largest magnitude.
-inline float centre(const ckpd_int8& c, const float* x, float* values, int64_t padded) {
-    const float *mean = c.mean, *gain = c.gain;
-    const int64_t inputs = c.inputs, whole = inputs / 8 * 8;
+inline float total(__m256 v) {
+    v += _mm256_permute2f128_ps(v, v, 1);
+    v += _mm256_permute_ps(v, 0x4e);
+    return v[0] + v[1];
+}
+
+// Writes x gain to `values`, padded with zeros, less its part along the basis. Returns its largest magnitude.
+// A fixed mean would drown an input that is much fainter than usual, so each row gives up as much of it as it has.
+inline float centre(const ckpd_int8& c, const float* x, float* values, int64_t padded, float* coordinates) {
+    const float* gain = c.gain;
+    const int64_t inputs = c.inputs, whole = inputs / 16 * 16;
+    const auto scaled = [&](int64_t k) { return _mm256_loadu_ps(x + k) * _mm256_loadu_ps(gain + k); };
     __m256i peak{};
-    for (int64_t k = 0; k < whole; k += 8) {
-        const __m256 v = (_mm256_loadu_ps(x + k) - _mm256_loadu_ps(mean + k)) * _mm256_loadu_ps(gain + k);
-        _mm256_store_ps(values + k, v);
-        peak = _mm256_max_epi32(peak, magnitude(v));
+    if (!c.basis) {
+        for (int64_t k = 0; k < whole; k += 8) {
+            const __m256 v = scaled(k);
+            _mm256_store_ps(values + k, v);
+            peak = _mm256_max_epi32(peak, magnitude(v));
+        }
+        for (int64_t k = whole; k < inputs; ++k) values[k] = x[k] * gain[k];
+    } else {
+        const float *u = c.basis, *w = u + inputs;
+        __m256 sums[2][2] = {};
+        for (int64_t k = 0; k < whole; k += 16) {
+            for (int i = 0; i < 2; ++i) {
+                const __m256 v = scaled(k + 8 * i);
+                _mm256_store_ps(values + k + 8 * i, v);
+                sums[0][i] += v * _mm256_loadu_ps(u + k + 8 * i);
+                sums[1][i] += v * _mm256_loadu_ps(w + k + 8 * i);
+            }
+        }
+        float along_u = total(sums[0][0] + sums[0][1]), along_w = total(sums[1][0] + sums[1][1]);
+        for (int64_t k = whole; k < inputs; ++k) along_u += x[k] * gain[k] * u[k], along_w += x[k] * gain[k] * w[k];
+        for (int64_t k = 0; k < whole; k += 8) {
+            const __m256 v = _mm256_load_ps(values + k) - along_u * _mm256_loadu_ps(u + k) - along_w * _mm256_loadu_ps(w + k);
+            _mm256_store_ps(values + k, v);
+            peak = _mm256_max_epi32(peak, magnitude(v));
+        }
+        for (int64_t k = whole; k < inputs; ++k) values[k] = x[k] * gain[k] - along_u * u[k] - along_w * w[k];
+        coordinates[0] = along_u, coordinates[1] = along_w;
     }
-    for (int64_t k = whole; k < padded; ++k) values[k] = k < inputs ? (x[k] - mean[k]) * gain[k] : 0.f;
-    if (whole < inputs) peak = _mm256_max_epi32(peak, magnitude(_mm256_load_ps(values + whole)));
+    for (int64_t k = inputs; k < padded; ++k) values[k] = 0.f;
+    for (int64_t k = whole; k < inputs; k += 8) peak = _mm256_max_epi32(peak, magnitude(_mm256_load_ps(values + k)));
     return largest(peak);
 }
 
 // Writes each value's integer plus 128 to `bytes`, and returns the scale: NaN if the row is not finite.
 // `bytes` may be `values` itself.
 template <bool kWeights>
-inline float round_row(const ckpd_int8& c, const float* x, float* values, uint8_t* bytes, int64_t padded) {
-    float peak = centre(c, x, values, padded);
+inline float round_row(const ckpd_int8& c, const float* x, float* values, uint8_t* bytes, int64_t padded,
+                       float* coordinates = nullptr) {
+    float peak = centre(c, x, values, padded, coordinates);
     if (!(peak < INFINITY)) {
         memset(bytes, 128, padded);
         return NAN;

@@ -79,6 +79,7 @@ static inline void tile_product(int sums, int x, int w) {
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd
 #define _mm512_dpbusd_epi32 emulated::dpbusd
 #define _mm512_set1_epi32(x) __m512i(__v16si{} + (x))
+#define _mm512_maskz_cvtepu8_epi32(_, bytes) __builtin_convertvector(__v16qu(bytes), __v16si)
 #define _mm512_reduce_ps(x, _) emulated::by_lane([&](int i) { return isinf((x)[i]) ? 0.f : (x)[i] - rintf((x)[i]); })
 #define _mm512_maskz_scalef_ps(_, x, n) emulated::by_lane([&](int i) { return (x)[i] * exp2f((n)[i]); })
 #define _tile_loadconfig emulated::configure
