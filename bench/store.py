@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ckpd_fast.files import write_json
-from ckpd_fast.measure.environment import describe, processor
+from ckpd_fast.measure.environment import describe
+from ckpd_fast.ops.machine import processor
 
 RESULTS = Path(__file__).parent / "results"
 

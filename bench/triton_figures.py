@@ -28,6 +28,8 @@ def launches():
         yield f"YᵀX, {name}", covariance.accumulate, (cross, sumsq, x, wide, None)
         yield f"W' + BA, {name}", adapter.merge, (*layer[:3], dtype)
         yield f"few tokens, {name}", adapter.fused, (x[:16], *layer)
+    yield "W + BA − B₀A₀", adapter.merge, (*layer[:3], dtype, layer[1:3])
+    yield "few tokens, with B₀ and A₀", adapter.fused, (x[:16], *layer, layer[1:3])
     yield "eigenvalues", spectrum.eigenvalues, (torch.zeros(2, 768, 768, dtype=torch.float64),)
     narrow = layer[0], torch.zeros(3072, 64), torch.zeros(64, 768), layer[3]
     yield "more tokens, rank 64", adapter.fused, (x[:512], *narrow)

@@ -8,24 +8,52 @@ programs, whose partial sums are added in a fixed order: there are no atomics, a
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 import triton
 import triton.language as tl
-from ckpd_fast.kernels.tiles import Launch, load, processors, span, strides
+from ckpd_fast.kernels.tiles import Launch, architecture, load, processors, span, strides
 from torch import Tensor
 from triton.language import tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-_TILE = 128
 _REDUCED_BLOCK = 32
 # Writing a partial tile and reading it back takes about as long as this many rows.
 _ROWS_PER_PARTIAL = 256
-_ROWS_PER_STEP = 64
 # A tensor core's accumulator rounds toward zero, so a long sum in it comes out low. It is emptied this often.
 _ROWS_PER_FLUSH = 512
 _MOST_VALUES_IN_PARTS = 1 << 26  # at a time, which is 400 MB
 _MOST_ROWS = 1 << 30  # in one launch, which counts them in 32 bits
+
+
+@dataclass(frozen=True)
+class Tile:
+    side: int
+    rows: int
+    """Of x, in one step."""
+    warps: int
+    stages: int
+    resident: int = 1
+    """Programs that a multiprocessor runs at once."""
+    bulk: bool = False
+    """Whether Hopper's copy engine loads the operands, where they are aligned for it."""
+
+
+USUAL_TILE = "128x64, 4 stages"
+TILES = {
+    USUAL_TILE: Tile(128, 64, 8, 4),
+    "64x64, 4 stages": Tile(64, 64, 4, 4, resident=3),
+    "64x64, 4 stages, bulk": Tile(64, 64, 4, 4, resident=3, bulk=True),
+    "128x64, 4 stages, bulk": Tile(128, 64, 8, 4, bulk=True),
+    "128x64, 6 stages, bulk": Tile(128, 64, 8, 6, bulk=True),
+    "128x128, 3 stages, bulk": Tile(128, 128, 8, 3, bulk=True),
+}
+
+
+@cache
+def tiles_for(device: torch.device) -> dict[str, Tile]:
+    return {name: tile for name, tile in TILES.items() if not tile.bulk or architecture(device) == 90}
 
 
 @triton.jit
@@ -89,9 +117,12 @@ def product_kernel(
     d_out: tensor, d_in: tensor,
     stride_out_row: tensor, stride_out_column: tensor, stride_y_row: tensor, stride_y_column: tensor,
     stride_x_row: tensor, stride_x_column: tensor,
-    SYMMETRIC: tl.constexpr, PRODUCTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+    SYMMETRIC: tl.constexpr, PRODUCTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BULK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of yᵀx, over all rows or over one split of them, with a flush after every `steps` steps."""
+    """One tile of yᵀx, over all rows or over one split of them, with a flush after every `steps` steps.
+
+    With BULK, `y` and `x` are descriptors. Their loads give zeros past the last row, and other splits end on a flush.
+    """
     tile, begin, end = tl.program_id(0), 0, n_rows
     piece = tile - whole_tiles
     if piece >= 0:
@@ -105,15 +136,20 @@ def product_kernel(
     for first in tl.range(begin, end, steps * ROWS, flatten=True):
         run = tl.zeros((TILE, TILE), tl.float32)
         for step in range(PRODUCTS * steps):
-            y_part, x_part = y, x
+            y_part, x_part = 0, 0
             if PRODUCTS > 1:
                 # The digits list the parts, from the right. The largest product comes last, and is rounded least often.
                 digit = 4 * (step // steps)
-                y_part, x_part = y + (0x010120 >> digit & 3) * d_out, x + (0x001102 >> digit & 3) * d_in
-            rows = first + step % steps * ROWS + tl.arange(0, ROWS).to(tl.int64)
-            # Loaded already transposed: `tl.trans` would keep the loop from using asynchronous copies.
-            left = load(y_part, stride_y_column, stride_y_row, outs, rows, d_out, end)
-            run = tl.dot(left, load(x_part, stride_x_row, stride_x_column, rows, ins, end, d_in), run)
+                y_part, x_part = (0x010120 >> digit & 3) * d_out, (0x001102 >> digit & 3) * d_in
+            row = first + step % steps * ROWS
+            if BULK:
+                left, right = y.load([row, y_part + i * TILE]).T, x.load([row, x_part + j * TILE])
+            else:
+                rows = row + tl.arange(0, ROWS).to(tl.int64)
+                # Loaded already transposed: `tl.trans` would keep the loop from using asynchronous copies.
+                left = load(y + y_part, stride_y_column, stride_y_row, outs, rows, d_out, end)
+                right = load(x + x_part, stride_x_row, stride_x_column, rows, ins, end, d_in)
+            run = tl.dot(left, right, run)
         total += run
     if piece < 0:
         _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
@@ -139,7 +175,9 @@ def reduce_kernel(
     _add(out, stride_out_row, stride_out_column, total, outs, ins, d_out, d_in, SYMMETRIC and i != j)
 
 
-def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None) -> None:
+def accumulate(
+    out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None, tile: Tile = TILES[USUAL_TILE]
+) -> None:
     """out += Σ scale² yᵀx and sumsq += Σ scale² x², for y (rows, d_out), x (rows, d_in) and scale (images,).
 
     Without `sumsq`, `y` must be `x`, and only one triangle of tiles is computed.
@@ -150,22 +188,33 @@ def accumulate(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: T
         norms = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)
         sumsq += (norms if by_row is None else norms * by_row).square().sum()
     if scale is None and x.dtype == y.dtype != torch.float32 and n_rows <= _MOST_ROWS:
-        _add_product(out, y, x, sumsq is None, products=1)
+        _add_product(out, y, x, sumsq is None, 1, tile)
         return
     at_a_time = max(_MOST_VALUES_IN_PARTS // max(out.shape), 1)
     for first in range(0, n_rows, at_a_time):
         rows = slice(first, first + at_a_time)
         factors = None if by_row is None else by_row[rows]
         right = _in_parts(x[rows], factors)
-        _add_product(out, right if sumsq is None else _in_parts(y[rows], factors), right, sumsq is None, products=6)
+        _add_product(out, right if sumsq is None else _in_parts(y[rows], factors), right, sumsq is None, 6, tile)
 
 
-def _add_product(out: Tensor, y: Tensor, x: Tensor, symmetric: bool, products: int) -> None:
-    plan = _plan(x.device, x.shape[0], out.shape, out.stride(), y.stride(), x.stride(), symmetric, products)
+def _add_product(out: Tensor, y: Tensor, x: Tensor, symmetric: bool, products: int, tile: Tile) -> None:
+    if tile.bulk and not (_aligned(y, len(out)) and _aligned(x, out.shape[1])):
+        tile = TILES[USUAL_TILE]
+    plan = _plan(x.device, x.shape[0], out.shape, out.stride(), y.stride(), x.stride(), symmetric, products, tile)
     partial = out.new_empty(plan.partial_floats)
+    if tile.bulk:
+        x = TensorDescriptor.from_tensor(x, [tile.rows, tile.side])
+        y = x if symmetric else TensorDescriptor.from_tensor(y, [tile.rows, tile.side])
     plan.product(out=out, partial=partial, y=y, x=x)
     if plan.reduce:
         plan.reduce(out=out, partial=partial)
+
+
+def _aligned(rows: Tensor, width: int) -> bool:
+    """The copy engine starts every row, and every part of `width` values in it, on a multiple of 16 bytes."""
+    starts = rows.data_ptr(), rows.stride(0) * rows.itemsize, width * rows.itemsize
+    return rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] and not any(start % 16 for start in starts)
 
 
 def _in_parts(x: Tensor, scale: Tensor | None) -> Tensor:
@@ -195,28 +244,28 @@ class _Plan:
 @lru_cache(256)
 def _plan(
     device: torch.device, n_rows: int, shape: torch.Size, of_out: tuple[int, ...], of_y: tuple[int, ...],
-    of_x: tuple[int, ...], symmetric: bool, products: int,
+    of_x: tuple[int, ...], symmetric: bool, products: int, tile: Tile,
 ) -> _Plan:  # fmt: skip
-    (d_out, d_in), steps = shape, triton.cdiv(min(n_rows, _ROWS_PER_FLUSH), _ROWS_PER_STEP)
-    across = triton.cdiv(d_in, _TILE)
-    tiles = across * (across + 1) // 2 if symmetric else triton.cdiv(d_out, _TILE) * across
-    # A program needs a multiprocessor's registers alone.
-    slots = processors(device)
-    rows_per_split = _rows_per_split(tiles % slots, n_rows, steps * _ROWS_PER_STEP, slots)
+    (d_out, d_in), steps = shape, triton.cdiv(min(n_rows, _ROWS_PER_FLUSH), tile.rows)
+    across = triton.cdiv(d_in, tile.side)
+    tiles = across * (across + 1) // 2 if symmetric else triton.cdiv(d_out, tile.side) * across
+    slots = processors(device) * tile.resident
+    rows_per_split = _rows_per_split(tiles % slots, n_rows, steps * tile.rows, slots)
     splits = triton.cdiv(n_rows, rows_per_split)
     split_tiles = tiles % slots if splits > 1 else 0
-    common = {"whole_tiles": tiles - split_tiles, "d_out": d_out, "d_in": d_in, "SYMMETRIC": symmetric, "TILE": _TILE}
+    common = {"whole_tiles": tiles - split_tiles, "d_out": d_out, "d_in": d_in}
+    common |= {"SYMMETRIC": symmetric, "TILE": tile.side}
     product = Launch(
         product_kernel, (tiles + split_tiles * (splits - 1),),
         n_rows=n_rows, split_tiles=split_tiles, rows_per_split=rows_per_split, steps=steps, **common,
         **strides("out y x", of_out, of_y, of_x),
-        PRODUCTS=products, ROWS=_ROWS_PER_STEP, num_warps=8, num_stages=4,
+        PRODUCTS=products, ROWS=tile.rows, BULK=tile.bulk, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     reduce = Launch(
-        reduce_kernel, (split_tiles, _TILE // _REDUCED_BLOCK, _TILE // _REDUCED_BLOCK),
+        reduce_kernel, (split_tiles, tile.side // _REDUCED_BLOCK, tile.side // _REDUCED_BLOCK),
         splits=splits, **common, **strides("out", of_out), BLOCK=_REDUCED_BLOCK,
     )  # fmt: skip
-    return _Plan(product, reduce if split_tiles else None, splits * split_tiles * _TILE**2)
+    return _Plan(product, reduce if split_tiles else None, splits * split_tiles * tile.side**2)
 
 
 def _rows_per_split(tiles: int, n_rows: int, multiple: int, slots: int) -> int:

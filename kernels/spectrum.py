@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-_TILE = 8192
-_WARPS = 8
+_ENTRIES_PER_WARP = 1024  # in a tile
 _VALUES_PER_PROGRAM = 64
 # One for each bit of a float64, and a few for the width of the first interval.
 _HALVINGS = 60
@@ -81,7 +80,7 @@ def bisection_kernel(bands: tensor, values: tensor, side: tensor, HALVINGS: tl.c
     tl.store(values + index * side + places, middle, places < side)
 
 
-def eigenvalues(matrices: Tensor) -> Tensor:
+def eigenvalues(matrices: Tensor, warps: int = 8) -> Tensor:
     """(batch, n) ascending, of whole symmetric (batch, n, n) float64 matrices. It does not wait for the device."""
     batch, side, _ = matrices.shape
     norms = torch.linalg.matrix_norm(matrices)[:, None]
@@ -94,9 +93,9 @@ def eigenvalues(matrices: Tensor) -> Tensor:
         bands=bands,
         scratch=matrices.new_zeros(batch, 3, side),
         side=side,
-        ROWS=_TILE // columns,
+        ROWS=_ENTRIES_PER_WARP * warps // columns,
         COLUMNS=columns,
-        num_warps=_WARPS,
+        num_warps=warps,
     )
     bisection_kernel[(batch, triton.cdiv(side, _VALUES_PER_PROGRAM))](
         bands=bands, values=values, side=side, HALVINGS=_HALVINGS, BLOCK=_VALUES_PER_PROGRAM, num_warps=2

@@ -43,6 +43,12 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 108
 
 
+def architecture(device: torch.device) -> int:
+    """90 for Hopper. The interpreter has every instruction of that."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor
+
+
 def strides(names: str, *of_each: tuple[int, ...]) -> dict[str, int]:
     """The strides of the named matrices, as a kernel's keyword arguments."""
     return {
@@ -64,8 +70,11 @@ class Launch:
         self._in_order = {name: fixed.get(name) for name in kernel.arg_names}
         self._compiled: dict[object, Any] = {}
 
-    def __call__(self, **tensors: Tensor | None) -> None:
-        key = tuple(x if x is None else (x.dtype, x.data_ptr() % 16 == 0) for x in tensors.values())
+    def __call__(self, **tensors: Any) -> None:
+        """Each is a tensor, None, or a descriptor of a tensor, which is always aligned."""
+        key = tuple(
+            (x.dtype, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x and x.base.dtype for x in tensors.values()
+        )
         if run := self._compiled.get(key):
             run(*(self._in_order | tensors).values())
         # The interpreter compiles nothing, and returns None.

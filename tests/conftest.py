@@ -1,9 +1,10 @@
 import os
+import shutil
 
 import pytest
 import torch
 
-from ckpd_fast.ops import selfcheck
+from ckpd_fast.ops import selfcheck, tuning
 
 pytest_plugins = ["tests.tiny"]
 
@@ -20,6 +21,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch, tmp_path_factory):
+    """No test reads or writes the table of whoever runs it."""
+    own, folder = tuning.own_table, tmp_path_factory.getbasetemp() / "tuned"
+    monkeypatch.setattr(tuning, "own_table", lambda device: folder / own(device).name)
+    tuning.reread()
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
+    tuning.reread()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""`ckpd doctor`, `profile` and `bench`."""
+"""`ckpd doctor`, `tune`, `profile` and `bench`."""
 
 import json
 import warnings
@@ -20,13 +20,14 @@ def doctor(device: options.Device = None) -> None:
     """
     from ckpd_fast import runtime
     from ckpd_fast.measure.environment import describe
-    from ckpd_fast.ops import selfcheck
+    from ckpd_fast.ops import selfcheck, tuning
     from ckpd_fast.ops.bridges import libraries
 
     place = runtime.pick_device(device or "auto")
     facts = describe(place)
     rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
     rows.append(["cpu library", str(libraries.locate() or "not built")])
+    rows += [["tuned table", f"{path}: {len(table)} entries"] for path, table in tuning.tables(place).items()]
     rows.append(["float32 matmul error", f"{selfcheck.matmul_error(place):.0e}"])
     console.show(Table("Installation", ["Part", "Found"], rows), figures=False)
 
@@ -48,6 +49,48 @@ def doctor(device: options.Device = None) -> None:
     console.show(Table("Checks against float64", ["Op", "Backend", "Dtype", "Result", "Detail"], rows), figures=False)
     if any(check.available and not check.passed for _, check in checks):
         raise typer.Exit(1)
+
+
+def tune(
+    op: Annotated[
+        list[str] | None, Argument(metavar="[OP]...", help="Tune only these, such as adapter_linear.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, Option(metavar="AxBx…", help="Your own sizes for one op, as for `bench`. Repeatable.")
+    ] = None,
+    device: options.Device = None,
+    forget: Annotated[bool, Option("--forget", help="Delete this device's table, and time nothing.")] = False,
+) -> None:
+    """Check and time the tiles and routes on this device, PyTorch's among them, and keep the winners.
+
+    Example:
+        ckpd tune accumulate_covariance --shape 512x128
+    """
+    from ckpd_fast import runtime
+    from ckpd_fast.measure import tune as tuner
+    from ckpd_fast.measure.environment import describe
+    from ckpd_fast.ops import tuning
+
+    place = runtime.pick_device(device or "auto")
+    path, rows, versions = tuning.own_table(place), [], describe(place)["versions"]
+    if forget:
+        path.unlink(missing_ok=True)
+        tuning.reread()
+        return
+    options.check_output("the tuned table", path)
+    for result in tuner.tune(op or [], shape or [], place):
+        entry = result.entry
+        case = f"{result.job} {'x'.join(map(str, result.shape))}, {entry.dtype}"
+        tuning.store(place, [entry], versions)
+        console.say(f"{case}: {entry.decision} is {entry.winner}")
+        for candidate, why in result.failures.items():
+            console.say(f"    left out {candidate}: {why}")
+        best, usual = entry.seconds[entry.winner], entry.seconds.get(result.default)
+        gain = f"{usual / best:.2f}×" if usual else ""
+        rows.append([case, entry.decision, entry.winner, f"{best * 1e3:.3g}", result.default, gain])
+    header = ["Workload", "Decision", "Winner", "ms", "Untuned", "Gain"]
+    console.show(Table(f"Tuned on {place}", header, rows), figures=False)
+    console.say(f"wrote {path}" if rows else "there is nothing to decide for that on this device")
 
 
 def profile(

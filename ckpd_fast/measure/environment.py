@@ -2,13 +2,12 @@
 
 import os
 import platform
-import re
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ckpd_fast.ops.machine import processor
 from ckpd_fast.runtime import world_size
 
 _PACKAGES = ("ckpd_fast", "torch", "triton", "torchvision", "transformers", "timm", "open_clip_torch", "peft")
@@ -30,9 +29,3 @@ def describe(device: torch.device) -> dict[str, Any]:
         "processes": world_size(),
     }
     return {"versions": versions, "hardware": hardware}
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return re.sub(r"\((R|TM)\)| Processor", "", names[0]) if names else platform.machine()

@@ -27,17 +27,30 @@ def run(
     work = WORKLOADS.find("OP", op)
     if dtype not in _DTYPES:
         raise ValueError(f"--dtype: expected one of {', '.join(_DTYPES)}, got {dtype!r}")
-    every = [_sizes(op, work, text) for text in shapes] or [dict(work.sizes)]
+    every = [parse_sizes(op, work, text) for text in shapes] or [dict(work.sizes)]
     cases = [_case(op, work, sizes, _DTYPES[dtype], backward, rounds, device) for sizes in every]
     return {"op": op, "dtype": str(_DTYPES[dtype]).removeprefix("torch."), **describe(device), "cases": cases}
 
 
-def _sizes(op: str, work: Workload, text: str) -> dict[str, int]:
+def parse_sizes(op: str, work: Workload, text: str) -> dict[str, int]:
     parts = re.split(r"\s*[xX×,]\s*|\s+", text.strip())
     if len(parts) != len(work.sizes) or not all(part.isdecimal() and int(part) for part in parts):
         names, example = " x ".join(work.sizes), "x".join(map(str, work.sizes.values()))
         raise ValueError(f"--shape: {op} takes {names}, each above 0, such as {example}; got {text!r}")
     return dict(zip(work.sizes, map(int, parts), strict=True))
+
+
+def make_inputs(work: Workload, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    try:
+        with seeded("bench", device=device), device:
+            return work.inputs(dtype, *shape)
+    except RuntimeError as failure:
+        raise ValueError(f"--shape: inputs of {'x'.join(map(str, shape))} do not fit in memory") from failure
+
+
+def tolerance(work: Workload, dtype: torch.dtype, device: torch.device) -> float:
+    """For a result in `dtype`."""
+    return max(TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]), 8 * matmul_error(device), work.rounding)
 
 
 def _case(
@@ -49,15 +62,11 @@ def _case(
     rounds: int,
     device: torch.device,
 ) -> dict[str, Any]:
-    try:
-        with seeded("bench"):
-            inputs = [x.to(device) for x in work.inputs(dtype, *sizes.values())]
-    except RuntimeError as failure:
-        raise ValueError(f"--shape: inputs of {sizes} do not fit in memory") from failure
+    inputs = make_inputs(work, tuple(sizes.values()), dtype, device)
     exact = work.call(*(x.double() for x in inputs), backend=REFERENCE)
     with recording() as choices:
         error = relative_error(work.call(*(x.clone() for x in inputs), backend="auto"), exact)
-    if not error <= max(TOLERANCES.get(dtype, TOLERANCES[torch.bfloat16]), 8 * matmul_error(device), work.rounding):
+    if not error <= tolerance(work, dtype, device):
         raise ValueError(f"{op} is off by {error:.1e} at {sizes}, so nothing was timed; run ckpd doctor")
     leaves = [x.requires_grad_() for x in inputs[work.differentiable]] if backward else []
     grad = torch.randn_like(exact, dtype=dtype)

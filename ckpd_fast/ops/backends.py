@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops import tuning
+
 T = TypeVar("T")
 
 REFERENCE = "reference"
@@ -38,6 +40,8 @@ class Backend(Generic[T]):
     """From the call's tensors, why this backend cannot take them; None if it can."""
     auto_on: tuple[str, ...] | None = None
     """The kinds of device on which `"auto"` tries it; None for all. Elsewhere it runs only on request."""
+    slower: Callable[..., str | None] = lambda *_: None
+    """From the call's tensors, why a later backend is likely to be faster. A tuned table overrules it."""
 
 
 class _Thread(threading.local):
@@ -59,6 +63,8 @@ class Op(Generic[T]):
     """From the fastest to the reference."""
     failed: dict[tuple[str, str], str] = field(default_factory=dict)
     """Why `"auto"` avoids a backend on a kind of device. A fact about this machine, so entries are only added."""
+    vetted: set[torch.device] = field(default_factory=set)
+    """The GPUs on which its kernels have been checked."""
 
     def pick(self, requested: str, *tensors: Tensor) -> T:
         """The code for one call. Call this inside the `torch.library` op, where `torch.compile` does not trace it."""
@@ -78,13 +84,39 @@ class Op(Generic[T]):
     def _fastest(self, tensors: tuple[Tensor, ...]) -> Choice:
         if _thread.reference_only:
             return Choice(REFERENCE, "inside reference_only()")
-        kind, passed_over = tensors[0].device.type, []
-        for name, backend in self.backends.items():
-            if backend.auto_on is None or kind in backend.auto_on:
-                if not (refusal := self.failed.get((name, kind)) or backend.refusal(*tensors)):
-                    break
-                passed_over.append(f"{name}: {refusal}")
+        first, passed_over = tensors[0], []
+        if first.is_cuda and first.device not in self.vetted:
+            from ckpd_fast.ops.selfcheck import vet  # which imports every op
+
+            vet(self, first.device)
+        kind = first.device.type
+        for default in self.automatic(kind):
+            if not (why := self._refusal(default, kind, tensors) or self.backends[default].slower(*tensors)):
+                break
+            passed_over.append(f"{default}: {why}")
+        else:
+            default = REFERENCE
+        able = (name for name in self.automatic(kind) if not self._refusal(name, kind, tensors))
+        name = tuning.choose(self.name, able, default, first.device, first.dtype, _sizes(tensors))
+        if name != default:
+            return Choice(name, "the fastest when `ckpd tune` timed them")
         return Choice(name, "; ".join(passed_over) or "the fastest backend")
+
+    def automatic(self, kind: str) -> list[str]:
+        """The backends that `"auto"` tries on a kind of device."""
+        return [name for name, backend in self.backends.items() if backend.auto_on is None or kind in backend.auto_on]
+
+    def _refusal(self, name: str, kind: str, tensors: tuple[Tensor, ...]) -> str | None:
+        return self.failed.get((name, kind)) or self.backends[name].refusal(*tensors)
+
+
+def _sizes(tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+    """The first tensor's elements, and the rows and columns of the next two, by which a table finds a like call."""
+    sizes = [tensors[0].numel()]
+    for tensor in tensors[1:3]:
+        columns = tensor.shape[-1] if tensor.ndim else 1
+        sizes += tensor.numel() // max(columns, 1), columns
+    return tuple(sizes)
 
 
 def for_backward(requested: str) -> str:

@@ -11,8 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ckpd_fast.ops import tuning
+
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 _SMALLEST = 1 << 23
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _X86 = platform.machine() in ("x86_64", "AMD64")
 
 
@@ -21,9 +24,12 @@ def onednn_is_faster() -> bool:
     """PyTorch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
-    return (
-        amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    return amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _takes_onednn(input: Tensor, weight: Tensor) -> bool:
+    default, sizes = "onednn" if onednn_is_faster() else "pytorch", (input.numel() // weight.shape[1], *weight.shape)
+    return tuning.choose("linear", ("pytorch", "onednn"), default, input.device, input.dtype, sizes) == "onednn"
 
 
 _NATIVE_HALVES = {
@@ -50,7 +56,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and input.shape[-1] == weight.shape[1]
         and (bias is None or bias.shape == weight.shape[:1])
         and input.numel() * len(weight) >= _SMALLEST
-        and onednn_is_faster()
+        and _HAS_ONEDNN
+        and _takes_onednn(input, weight)
     ):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(

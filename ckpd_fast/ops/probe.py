@@ -16,7 +16,7 @@ def fixed_inputs(*shapes: tuple[int, ...], dtype: torch.dtype = torch.float32) -
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
     """max |actual − exact| / max |exact|; infinite if `actual` is not finite."""
-    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    actual, exact = actual.detach().to(exact.device).double(), exact.detach().double()
     return ((actual - exact).abs().max() / exact.abs().max().clamp_min(1e-300)).nan_to_num(torch.inf, torch.inf).item()
 
 

@@ -1,3 +1,4 @@
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -6,8 +7,9 @@ import pytest
 import torch
 
 from ckpd_fast import ops
-from ckpd_fast.ops import selfcheck
+from ckpd_fast.ops import machine, selfcheck
 from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.conv import native as conv_native
 from ckpd_fast.ops.scan import native as scan_native
 from tests.ops.test_scan import sequence, textbook
 
@@ -111,3 +113,53 @@ def test_reference_only_reaches_a_backward_pass_on_another_thread():
     with ThreadPoolExecutor(1) as other:
         other.submit(loss.backward).result()
         assert other.submit(ops.last_choices).result()["selective_scan"].backend == "reference"
+
+
+def test_mamba_ssm_without_its_kernels_is_unavailable(monkeypatch):
+    for module in ("mamba_ssm", "mamba_ssm.ops", "mamba_ssm.ops.selective_scan_interface"):
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "selective_scan_cuda", None)
+    refusal = selfcheck.OPS["selective_scan"][0].backends["mamba"].refusal(SimpleNamespace(is_cuda=True))
+    assert "MAMBA_KEEP_CUDA_BUILD=TRUE" in refusal
+
+
+@pytest.fixture
+def new_process(monkeypatch, tmp_path, pardoned):
+    """A call that makes the convolution forget its checks, in a home that has seen none."""
+    monkeypatch.setattr(machine, "cache_folder", lambda: tmp_path)
+    vetted = selfcheck.OPS["causal_conv1d"][0].vetted
+    vetted.clear()
+    yield vetted.clear
+    vetted.clear()
+
+
+def convolve(**options):
+    return ops.causal_conv1d(
+        torch.arange(24.0, device="cuda").view(1, 3, 8), torch.ones(3, 4, device="cuda"), **options
+    )
+
+
+@pytest.mark.gpu
+def test_a_gpu_kernel_is_checked_before_its_first_call_and_then_remembered(new_process, monkeypatch):
+    check, checked = selfcheck.check, []
+    monkeypatch.setattr(selfcheck, "check", lambda *arguments: checked.append(arguments) or check(*arguments))
+    with torch.inference_mode(), torch.autocast("cuda"):
+        convolve()
+    assert checked and ops.last_choices()["causal_conv1d"].backend == "native"
+    checked.clear()
+    new_process()
+    convolve()
+    assert not checked
+    monkeypatch.setattr(selfcheck, "_code", lambda: "another version")
+    new_process()
+    convolve()
+    assert checked
+
+
+@pytest.mark.gpu
+def test_a_wrong_gpu_kernel_never_answers_a_direct_call(new_process, monkeypatch, tmp_path):
+    right = conv_native.forward
+    monkeypatch.setattr(conv_native, "forward", lambda *arguments: 1.01 * right(*arguments))
+    with pytest.warns(RuntimeWarning, match="native backend of causal_conv1d failed its check"):
+        assert torch.equal(convolve(), convolve(backend="reference"))
+    assert not list(tmp_path.glob("checked/*"))

@@ -67,6 +67,9 @@ def _kernel(op):
         if name.startswith("bitwise_") and op._overloadname.startswith("Tensor"):
             host_args[1] = torch.as_tensor(host_args[1])  # the dispatcher has unwrapped a Python number
 
+        if op is torch.ops.aten.mm.dtype:  # which a CPU lacks
+            return torch.mm(*(x.to(args[2]) for x in args[:2]))
+
         def call():
             given = (
                 [_tf32(a) for a in host_args]

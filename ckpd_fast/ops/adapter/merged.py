@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops import tuning
 from ckpd_fast.ops.adapter.reference import Start, joined
 from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.tracing import is_eager
 
 
 def many_tokens(tokens: int, d_out: int, d_in: int) -> bool:
@@ -14,7 +16,11 @@ def many_tokens(tokens: int, d_out: int, d_in: int) -> bool:
 
 def forward(rows: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, start: Start = None) -> Tensor:
     bias = None if bias is None else bias.to(rows.dtype)
-    if many_tokens(rows.numel() // rows.shape[-1], *frozen.shape):
+    tokens, orders = rows.numel() // rows.shape[-1], ("through the rank", "at once")
+    order = orders[bool(many_tokens(tokens, *frozen.shape))]
+    if is_eager(rows):
+        order = tuning.choose("adapter order", orders, order, rows.device, rows.dtype, (tokens, *frozen.shape, len(a)))
+    if order == "at once":
         return at_once(rows, frozen, *joined(b, a, start), bias)
     return through_rank(rows, frozen, b, a, bias, start)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ckpd_fast.ops import tuning
 from ckpd_fast.ops.adapter import merged, reference
 from ckpd_fast.ops.adapter.reference import Start, joined
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op, for_backward
@@ -31,13 +32,18 @@ def _triton(
     """If W' + BA is formed, it is appended to `kept`."""
     import ckpd_fast.kernels.adapter as adapter
 
-    b, a = joined(b, a, start)
-    if not rows.shape[0]:
-        return reference.forward(rows, frozen, b, a, bias)
-    if adapter.fuses(rows.shape[0], frozen.numel(), a.shape[0], rows.dtype):
-        return adapter.fused(rows, frozen, b, a, bias)
+    if not len(rows):
+        return reference.forward(rows, frozen, b, a, bias, start)
+    if start and (start[0].stride(), start[1].stride()) != (b.stride(), a.stride()):
+        (b, a), start = joined(b, a, start), None
+    tokens, rank, call = len(rows), len(a) * (2 if start else 1), (rows.device, rows.dtype)
+    routes = ("merged", "fused") if adapter.can_fuse(rank) else ("merged",)
+    usual = routes[adapter.fuses(tokens, frozen.numel(), rank, rows.dtype)]
+    if tuning.choose("adapter kernel", routes, usual, *call, (tokens, *frozen.shape, rank)) == "fused":
+        return adapter.fused(rows, frozen, b, a, bias, start)
     # What remains after the merge is a plain GEMM, and cuBLAS has that tuned for every GPU.
-    weight = adapter.merge(frozen, b, a, rows.dtype)
+    tile = tuning.choose("merge tile", adapter.MERGE_TILES, adapter.USUAL_MERGE, *call, (*frozen.shape, rank))
+    weight = adapter.merge(frozen, b, a, rows.dtype, start, tile)
     if kept is not None:
         kept.append(weight)
     return F.linear(rows, weight, None if bias is None else bias.to(rows.dtype))
@@ -98,7 +104,9 @@ def adapter_linear(
     if needs_plain_pytorch(backend):
         return reference.forward(x, frozen, b, a, bias, start)
     if x.is_cuda and is_eager(x, frozen, b, a):
-        return _Eager.apply(x, frozen, b, a, bias, backend, *(start or (None, None)))
+        if (forward := ADAPTER.pick(backend, x, frozen, a)) is reference.forward:
+            return forward(x, frozen, b, a, bias, start)  # PyTorch's own route, its backward pass included
+        return _Eager.apply(x, frozen, b, a, bias, (forward, backend), *(start or (None, None)))
     if backend != "auto" or not x.is_cpu or torch.compiler.is_compiling():
         return _adapter(x, frozen, b, a, bias, backend, *(start or ()))
     if x.dtype in _HALF and not multiplies_natively(x.dtype):
@@ -120,7 +128,7 @@ def _on_cpu(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None
     if merged.many_tokens(x.numel() // x.shape[-1], *frozen.shape):
         return _adapter(x, frozen, b, a, bias, "auto", *(start or ()))
     with torch.autocast("cpu", enabled=False):
-        return ADAPTER.pick("auto", x)(x, frozen, b, a, bias, start)
+        return ADAPTER.pick("auto", x, frozen, a)(x, frozen, b, a, bias, start)
 
 
 @torch.library.custom_op("ckpd_fast::adapter_linear", mutates_args=())
@@ -134,7 +142,7 @@ def _adapter(
     b0: Tensor | None = None,
     a0: Tensor | None = None,
 ) -> Tensor:
-    return _on_rows(ADAPTER.pick(backend, x), x, frozen, b, a, bias, b0, a0)
+    return _on_rows(ADAPTER.pick(backend, x, frozen, a), x, frozen, b, a, bias, b0, a0)
 
 
 def _on_rows(
@@ -177,7 +185,10 @@ def _input_gradient(grad: Tensor, saved: tuple[Any, ...], backend: str) -> Tenso
     start = (None, None) if b0 is None else (a0.T, b0.T)
     if torch.is_grad_enabled() or not is_eager(grad, frozen, b, a):  # a second derivative is wanted, or a trace
         return _adapter(grad, frozen.T, a.T, b.T, None, backend, *start)
-    return grad.mm(kept[0]) if kept else _on_rows(ADAPTER.pick(backend, grad), grad, frozen.T, a.T, b.T, None, *start)
+    if kept:
+        return grad.mm(kept[0])
+    layer = frozen.T, a.T, b.T
+    return _on_rows(ADAPTER.pick(backend, grad, layer[0], layer[2]), grad, *layer, None, *start)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -209,9 +220,9 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, backend: str, *start: Any
+        ctx: Any, x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor | None, route: Any, *start: Any
     ) -> Tensor:
-        forward, kept = ADAPTER.pick(backend, x), list[Tensor]()
+        (forward, backend), kept = route, list[Tensor]()
         if forward is _triton and x.numel() >= frozen.numel():
             forward = partial(_triton, kept=kept)
         y = _on_rows(forward, x, frozen, b, a, bias, *start)
@@ -222,11 +233,15 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+def _started(x: Tensor, frozen: Tensor, b: Tensor, a: Tensor, bias: Tensor, backend: str) -> Tensor:
+    return adapter_linear(x, frozen, b, a, bias, start=(b.detach() / 2, a.detach().flip(0)), backend=backend)
+
+
 def probe(device: torch.device, backend: str, dtype: torch.dtype) -> float:
     """The largest relative error of the output and gradients against float64, on small fixed inputs."""
     shapes = (144, 80), (144, 8), (8, 80), (144,)
     errors = []
     for tokens in (5, 40, 400):  # each takes another route
         x, *weights = fixed_inputs((tokens, 80), *shapes)
-        errors.append(largest_error(adapter_linear, [x.to(dtype), *weights], device, backend))
+        errors += [largest_error(op, [x.to(dtype), *weights], device, backend) for op in (adapter_linear, _started)]
     return max(errors)

@@ -19,7 +19,9 @@ CONV: Op[Any] = Op(
     "causal_conv1d",
     {
         libraries.NATIVE: Backend(native, libraries.refusal),
-        to_mamba.MAMBA: to_mamba.backend("causal_conv1d", "causal_conv1d_fn"),
+        to_mamba.MAMBA: to_mamba.backend(
+            "causal_conv1d", "causal_conv1d_fn", "causal_conv1d_cuda", "reinstall causal-conv1d where nvcc is found"
+        ),
         REFERENCE: Backend(reference),
     },
 )

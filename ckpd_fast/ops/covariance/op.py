@@ -1,8 +1,11 @@
 """Streaming second moments of a layer's rows: XᵀX, and YᵀX for wide layers."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops import tuning
 from ckpd_fast.ops.backends import REFERENCE, Backend, Op
 from ckpd_fast.ops.bridges import libraries, to_triton
 from ckpd_fast.ops.checks import check_rows, check_shape, check_tensors
@@ -14,16 +17,21 @@ from ckpd_fast.ops.tracing import is_eager, refuse_derivative
 def _triton(out: Tensor, sumsq: Tensor | None, y: Tensor, x: Tensor, scale: Tensor | None) -> None:
     import ckpd_fast.kernels.covariance as covariance
 
-    covariance.accumulate(out, sumsq, y, x, scale)
+    decision, sizes = "covariance tile" if sumsq is None else "cross tile", (len(x), *out.shape)
+    tiles = covariance.tiles_for(x.device)
+    tile = tuning.choose(decision, tiles, covariance.USUAL_TILE, x.device, x.dtype, sizes)
+    covariance.accumulate(out, sumsq, y, x, scale, tiles[tile])
 
 
-_BACKENDS = {
+_OURS = {
     to_triton.TRITON: to_triton.backend(_triton),
-    libraries.NATIVE: Backend(native.accumulate, native.refusal),
-    REFERENCE: Backend(reference.accumulate),
+    libraries.NATIVE: Backend(native.accumulate, native.refusal, ("cpu",)),
 }
-COVARIANCE = Op("accumulate_covariance", _BACKENDS)
-CROSS = Op("accumulate_cross", {"blas": Backend(blas.accumulate, blas.refusal, ("cpu",))} | _BACKENDS)
+_BLAS = Backend(blas.accumulate, blas.refusal)
+# It rounds as the user has allowed matmuls to, so no table may prefer it: it runs only where nothing else can.
+_LAST = {REFERENCE: Backend(reference.accumulate, auto_on=())}
+COVARIANCE = Op("accumulate_covariance", _OURS | {"blas": _BLAS} | _LAST)
+CROSS = Op("accumulate_cross", {"blas": replace(_BLAS, slower=blas.slower_for_cross)} | _OURS | _LAST)
 
 
 def accumulate_covariance(cov: Tensor, x: Tensor, *, scale: Tensor | None = None, backend: str = "auto") -> None:
@@ -31,7 +39,8 @@ def accumulate_covariance(cov: Tensor, x: Tensor, *, scale: Tensor | None = None
 
     `cov` is fp32 (d, d), `x` is (..., d) of any floating dtype, and `scale` is None or fp32 (x.shape[0],).
     Sums are fp32, also under autocast, and are not differentiated. The call never waits for the device:
-    a non-finite `x` shows as a non-finite diagonal. Backends: `"triton"`, `"native"` (CPU) and `"reference"`.
+    a non-finite `x` shows as a non-finite diagonal. Backends: `"triton"`, `"native"` (CPU), `"blas"`
+    (one of PyTorch's matmuls) and `"reference"`.
 
     Example:
         ```python

@@ -34,32 +34,58 @@ class Kernel:
         )
 
 
-# By direction and size: a thread's channels and states, threads along each, steps in a chunk; then `resident` and
-# `shared_bytes`. With few states, small patches keep enough threads busy. With many, large ones save shared traffic.
-_TILES = {
-    ("forward", False): ((2, 2, 16, 8, 16), 3, 23296),
-    ("forward", True): ((4, 8, 8, 16, 8), 3, 27264),
-    ("backward", False): ((2, 4, 16, 4, 8), 4, 36784),
-    ("backward", True): ((4, 4, 8, 16, 8), 2, 80304),
+# A thread's channels and states, threads along each, steps in a chunk; then `resident`. With few states, small patches
+# keep enough threads busy. With many, large ones save shared traffic. A tile is named by its channels × states, and
+# its steps. The first two of a direction are the usual ones, for few states and for many; `ckpd tune` tries them all.
+TILES = {
+    "forward": {
+        "32x16, 16 steps": ((2, 2, 16, 8, 16), 3),
+        "32x128, 8 steps": ((4, 8, 8, 16, 8), 3),
+        "32x64, 8 steps": ((4, 8, 8, 8, 8), 4),
+        "32x256, 8 steps": ((4, 8, 8, 32, 8), 1),
+        "64x128, 8 steps": ((8, 8, 8, 16, 8), 2),
+    },
+    "backward": {
+        "32x16, 8 steps": ((2, 4, 16, 4, 8), 4),
+        "32x64, 8 steps": ((4, 4, 8, 16, 8), 2),
+        "32x64, 4 steps": ((4, 4, 8, 16, 4), 3),
+        "64x64, 8 steps": ((4, 4, 16, 16, 8), 1),
+        "32x128, 8 steps": ((4, 4, 8, 32, 8), 1),
+    },
 }
 
 
+def usual_tile(direction: str, many: bool) -> str:
+    return list(TILES[direction])[many]
+
+
+def _shared_bytes(direction: str, channels: int, states: int, across: int, down: int, steps: int) -> int:
+    """The size of `ForwardShared` or `BackwardShared`, which the compiler checks."""
+    threads, operands = across * down, 8 * steps * (channels + 2 + states)
+    if direction == "forward":
+        return operands + 4 * (steps * down * channels + threads)
+    by_step = 8 * (down * channels + 2) + 8 * across * (states + 2) + 4 * (channels + 4) + 20 * channels
+    return operands + steps * by_step + 8 * threads + 48
+
+
 @cache
-def tile_scan(direction: str, many: bool, dtype: int) -> Kernel:
-    sizes, resident, shared_bytes = _TILES[direction, many]
+def tile_scan(direction: str, tile: str, dtype: int) -> Kernel:
+    sizes, resident = TILES[direction][tile]
     patch_channels, patch_states, across, down, steps = sizes
+    channels, states = patch_channels * across, patch_states * down
     shape, element = f"Shape<{', '.join(map(str, sizes))}>", ELEMENTS[dtype]
+    label = states if tile in list(TILES[direction])[:2] else f"{channels}x{states}x{steps}"
     return Kernel(
-        f"tile_{direction}_{patch_states * down}_{element}",
+        f"tile_{direction}_{label}_{element}",
         f"scan_{direction}",
         f"scan_{direction}<{shape}, {element}>",
         "ckpd_scan",
         across * down,
         f"{direction.capitalize()}Shared<{shape}>",
-        shared_bytes,
+        _shared_bytes(direction, channels, states, across, down, steps),
         resident,
-        patch_channels * across,
-        patch_states * down,
+        channels,
+        states,
         steps,
     )
 
@@ -91,9 +117,10 @@ CONV_STEP = Kernel("conv_step", "steps", "step_conv", "ckpd_conv_step", 128)
 
 
 def every_kernel() -> list[Kernel]:
+    """Those that an untuned GPU runs."""
     dtypes = range(len(ELEMENTS))
     return [
-        *(tile_scan(*tile, dtype) for tile, dtype in product(_TILES, dtypes)),
+        *(tile_scan(way, usual_tile(way, many), dtype) for way, many, dtype in product(TILES, (False, True), dtypes)),
         *(lane_scan(*case) for case in product(_LANES, (True, False), dtypes)),
         *(conv(*case) for case in product(("forward", "backward"), dtypes)),
         CHAIN,

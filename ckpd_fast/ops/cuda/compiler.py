@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpd_fast.files import replacing
+from ckpd_fast.ops.machine import cache_folder
 
 _PACKAGE = Path(__file__).parents[2]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
@@ -51,7 +52,7 @@ def machine_code(source: str, architecture: int) -> bytes:
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ftz=true", "-default-device"]
     headers = [path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("cuda/*")])]
     key = hashlib.sha256(repr((version(), options, source, headers)).encode()).hexdigest()
-    path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ckpd_fast" / f"{key}.cubin"
+    path = cache_folder() / f"{key}.cubin"
     with suppress(OSError):
         return path.read_bytes()
     code = _compile(source, options)

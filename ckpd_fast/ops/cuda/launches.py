@@ -1,16 +1,19 @@
 """The functions of `ckpd.h` for a GPU: which kernels a call takes, with how many blocks, and what buffers they need."""
 
 import ctypes
+from collections.abc import Iterable
 
 import torch
 
+from ckpd_fast.ops import tuning
 from ckpd_fast.ops.bridges import abi
 from ckpd_fast.ops.cuda import catalogue, compiler
 from ckpd_fast.ops.cuda.catalogue import Kernel
 from ckpd_fast.ops.cuda.driver import Driver
 
 _SCHEDULERS = 4  # in a multiprocessor
-_BUSY_WARPS = 4  # for a scheduler, enough to hide their waits
+# Time is cut into enough segments to give each scheduler this many warps, which hide each other's waits.
+_BUSY_WARPS = {"whole": 0, "2 warps": 2, "4 warps": 4, "8 warps": 8}
 # Estimates, in the time that a busy scheduler gives to one warp: a warp with no other to hide its waits, and a warp
 # with the extra pass and the two launches that segments need.
 _LONE_WARP, _SEGMENTED = 1.4, 1.75
@@ -45,11 +48,10 @@ def _tasks(s: abi.Scan, kernel: Kernel) -> int:
     return s.batch * s.segments * (1 if s.height else s.groups) * _ceil(s.channels, kernel.channels)
 
 
-def _segments(warps: int, processors: int) -> int:
-    """Into how many segments time is cut: one, unless filling the GPU saves more time than segments cost."""
-    schedulers = _SCHEDULERS * processors
+def _usual_cut(warps: int, schedulers: int) -> str:
+    """Time stays whole, unless filling the GPU saves more time than segments cost."""
     whole, cut = max(_LONE_WARP, _ceil(warps, schedulers)), _SEGMENTED * warps / schedulers
-    return _ceil(_BUSY_WARPS * schedulers, warps) if 0 < cut < whole else 1
+    return "4 warps" if 0 < cut < whole else "whole"
 
 
 def _segment_floats(s: abi.Scan) -> tuple[int, ...]:
@@ -59,8 +61,9 @@ def _segment_floats(s: abi.Scan) -> tuple[int, ...]:
 
 
 class Launches:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, device: torch.device | None = None) -> None:
+        """`device` says whose tuned table applies. Without one, the usual tiles run."""
+        self._driver, self._device = driver, device
 
     def call(self, function: str, argument: ctypes.Structure) -> None:
         getattr(self, function.removeprefix("ckpd_"))(argument)
@@ -71,7 +74,7 @@ class Launches:
         s.accumulate = bool(s.height or s.padded_states > kernel.states)
         s.segments = 1
         # A grid's four orders add into one output, which segments would do in no fixed order.
-        wanted = 1 if s.height else _segments(_tasks(s, kernel) * kernel.threads // 32, self._driver.processors)
+        wanted = 1 if s.height else self._segments(s, _tasks(s, kernel) * kernel.threads // 32)
         s.segment_length = _ceil(max(_ceil(s.length, wanted), _SHORTEST_SEGMENT), _SEGMENT_MULTIPLE) * _SEGMENT_MULTIPLE
         s.segments = _ceil(s.length, s.segment_length)
         # Atomic adds commute exactly when no two blocks share an address.
@@ -117,10 +120,26 @@ class Launches:
     def _scan_kernel(self, s: abi.Scan, packed: bool = False) -> Kernel:
         if _in_lanes(s):
             return catalogue.lane_scan(_direction(s), packed, s.dtype)
+        direction = _direction(s)
+        kernels = {tile: catalogue.tile_scan(direction, tile, s.dtype) for tile in catalogue.TILES[direction]}
+        fitting = [tile for tile, kernel in kernels.items() if kernel.shared_bytes <= self._driver.most_shared]
         # The larger tile wins once the states fill more than half of it.
-        large = catalogue.tile_scan(_direction(s), True, s.dtype)
-        fits = 2 * s.states > large.states and large.shared_bytes <= self._driver.most_shared
-        return catalogue.tile_scan(_direction(s), fits, s.dtype)
+        large = catalogue.usual_tile(direction, True)
+        usual = catalogue.usual_tile(direction, 2 * s.states > kernels[large].states and large in fitting)
+        # A size that is squared narrows the reach of a table's entry along it.
+        sizes = s.batch * s.groups * s.channels, s.length, s.states**2
+        return kernels[self._choose(f"scan {direction} tile", fitting, usual, s, sizes)]
+
+    def _segments(self, s: abi.Scan, warps: int) -> int:
+        schedulers = _SCHEDULERS * self._driver.processors
+        usual, sizes = _usual_cut(warps, schedulers), (warps**2, s.length, s.states)
+        cut = self._choose(f"scan {_direction(s)} segments", _BUSY_WARPS, usual, s, sizes)
+        return max(1, _ceil(_BUSY_WARPS[cut] * schedulers, max(warps, 1)))
+
+    def _choose(self, decision: str, candidates: Iterable[str], usual: str, s: abi.Scan, sizes: tuple[int, ...]) -> str:
+        if self._device is None:
+            return usual
+        return tuning.choose(decision, candidates, usual, self._device, abi.DTYPES[s.dtype], sizes)
 
     def _scan_blocks(self, s: abi.Scan, kernel: Kernel) -> int:
         """A backward tile's block takes task after task, and reuses its checkpoints."""
@@ -133,4 +152,4 @@ def open_gpu(device: torch.device) -> Launches:
     compiler.version()
     driver = Driver(ctypes.CDLL("libcuda.so.1"), device.index, compiler.machine_code)
     driver.resident(catalogue.CONV_STEP)
-    return Launches(driver)
+    return Launches(driver, device)

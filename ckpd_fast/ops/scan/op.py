@@ -12,7 +12,12 @@ from ckpd_fast.ops.scan.inputs import ScanInputs
 from ckpd_fast.ops.tracing import needs_plain_pytorch
 
 _NATIVE, _PLAIN = Backend[Any](native, native.refusal), Backend[Any](reference)
-_MAMBA = to_mamba.backend("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn")
+_MAMBA = to_mamba.backend(
+    "mamba_ssm.ops.selective_scan_interface",
+    "selective_scan_fn",
+    "selective_scan_cuda",
+    "reinstall mamba-ssm with MAMBA_KEEP_CUDA_BUILD=TRUE",
+)
 SCAN = Op("selective_scan", {libraries.NATIVE: _NATIVE, to_mamba.MAMBA: _MAMBA, REFERENCE: _PLAIN})
 GRID_SCAN = Op("selective_scan_2d", {libraries.NATIVE: _NATIVE, REFERENCE: _PLAIN})
 

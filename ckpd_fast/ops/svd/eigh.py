@@ -1,11 +1,13 @@
 """Symmetric float64 eigenproblems in a batch: on our kernels where they are faster, and otherwise on PyTorch's."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops import tuning
 from ckpd_fast.ops.bridges import libraries, to_triton
 from ckpd_fast.ops.svd import native
 
@@ -16,6 +18,8 @@ _NATIVE_THREADS = 2
 # the side. PyTorch batches sides up to 32 itself, and from 2.12 on, all.
 _TRITON_SIDES = range(33, 2049)
 _SIDE_FOR_EACH_MATRIX = 96
+_WARPS = {"triton, 8 warps": 8, "triton, 16 warps": 16}
+_PYTORCH = "pytorch"
 _TRITON = to_triton.backend(None)
 
 
@@ -23,11 +27,11 @@ def eigenvalues(grams: Tensor) -> Tensor:
     """(batch, n) ascending, on the CPU, of matrices as `lower_grams` gives them."""
     if reductions := _reductions(grams):
         return torch.stack([reduction.values for reduction in reductions])
-    if _suits_triton(grams):
+    if warps := _triton_warps(grams):
         import ckpd_fast.kernels.spectrum as spectrum
 
         with torch.cuda.device_of(grams):
-            return spectrum.eigenvalues(grams).cpu()
+            return spectrum.eigenvalues(grams, warps).cpu()
     # Transposed, they are already in LAPACK's order.
     return torch.linalg.eigvalsh(grams.mT, "U").cpu()
 
@@ -56,18 +60,26 @@ class Eigenproblems:
         return values[index, places], vectors[index, :, places]
 
 
+def _choose(ours: Iterable[str], usual: str, grams: Tensor) -> str:
+    sizes = len(grams), grams.shape[1] ** 2
+    return tuning.choose("eigenvalues", (*ours, _PYTORCH), usual, grams.device, grams.dtype, sizes)
+
+
 def _reductions(grams: Tensor) -> list[native.Reduction]:
     """Empty where PyTorch is to solve them."""
-    suits = grams.is_cpu and grams.shape[1] <= _NATIVE_SIDE and torch.get_num_threads() <= _NATIVE_THREADS
-    if suits and not libraries.refusal(grams.new_empty(0, dtype=torch.float32)):
-        with suppress(RuntimeError):
-            return [native.Reduction(gram) for gram in grams]
+    if grams.is_cpu and not libraries.refusal(grams.new_empty(0, dtype=torch.float32)):
+        suits = grams.shape[1] <= _NATIVE_SIDE and torch.get_num_threads() <= _NATIVE_THREADS
+        if _choose([libraries.NATIVE], libraries.NATIVE if suits else _PYTORCH, grams) != _PYTORCH:
+            with suppress(RuntimeError):
+                return [native.Reduction(gram) for gram in grams]
     return []
 
 
-def _suits_triton(grams: Tensor) -> bool:
+def _triton_warps(grams: Tensor) -> int | None:
+    """None where PyTorch is to solve them."""
     batch, side, _ = grams.shape
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # which would take hours
-    looped = grams.is_cuda and torch.__version__ < "2.12" and not interpreted
-    suits = looped and side in _TRITON_SIDES and batch > side / _SIDE_FOR_EACH_MATRIX + 1
-    return suits and not _TRITON.refusal(grams.new_empty(0, dtype=torch.float32))
+    if not grams.is_cuda or interpreted or side not in _TRITON_SIDES or _TRITON.refusal(grams.new_empty(0).float()):
+        return None
+    suits = torch.__version__ < "2.12" and batch > side / _SIDE_FOR_EACH_MATRIX + 1
+    return _WARPS.get(_choose(_WARPS, next(iter(_WARPS)) if suits else _PYTORCH, grams))
