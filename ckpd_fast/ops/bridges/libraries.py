@@ -75,6 +75,15 @@ def locate() -> Path | None:
     return next((path for folder in folders if (path := folder / "lib/libckpd_cpu.so").is_file()), None)
 
 
+def threading_of(path: Path) -> str:
+    """How the CPU library uses several cores."""
+    try:
+        shared = hasattr(ctypes.CDLL(str(path)), "omp_get_thread_num")
+    except OSError as error:
+        return f"it does not load: {error}"
+    return "PyTorch's, by OpenMP" if shared else "its own, since it was built without OpenMP"
+
+
 @functools.cache
 def _open(device: torch.device) -> Library | str:
     if device.type not in ("cpu", "cuda"):
