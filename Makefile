@@ -37,7 +37,7 @@ docs: $(VENV)/.dev
 WHEELS_FOR ?= --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
 DOWNLOAD = $(PYTHON) -m pip download --dest wheels --only-binary=:all: $(WHEELS_FOR)
 wheels:
-	$(DOWNLOAD) numpy pillow safetensors filelock pydantic typer rich pytest pytest-benchmark hypothesis
+	$(DOWNLOAD) numpy pillow safetensors filelock pydantic typer rich pytest hypothesis
 	$(DOWNLOAD) --no-deps timm peft
 
 offline:

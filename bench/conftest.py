@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.harness import race
+from bench.harness import lines
 from bench.store import Store
-from bench.targets import TARGETS
-from ckpd_fast.measure.timing import milliseconds
+from ckpd_fast.measure.suite.race import Bench, Skipped
+from ckpd_fast.measure.suite.run import prepare
 from ckpd_fast.ops import gemm
 
 _LINES = pytest.StashKey[list[str]]()
@@ -38,12 +38,18 @@ def quick(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def _fresh(monkeypatch):
-    # Both sides get PyTorch's default matmul library, also on the processors where we would take another.
-    monkeypatch.setattr(gemm, "onednn_is_faster", lambda: False)
-    torch.manual_seed(0)
-    # Past its limit of recompilations, torch.compile would run a peer eagerly.
-    torch.compiler.reset()
+def _fresh():
+    prepare()
+    with gemm.default_library():
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Skipped as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture(scope="session")
@@ -53,39 +59,30 @@ def _store(pytestconfig, device, quick):
 
 
 @pytest.fixture
-def _keep(request, _store):
-    def keep(kind, record, lines):
-        request.config.stash.setdefault(_LINES, []).extend(lines)
+def bench(request, device, quick, _store):
+    def keep(kind, record):
+        request.config.stash.setdefault(_LINES, []).extend(lines(kind, record))
         if _store:
             _store.add(request.path.stem.removeprefix("test_"), kind, record)
 
-    return keep
+    return Bench(device, quick, 1.0 if quick or device.type == "cuda" else 8.0, keep)
 
 
 @pytest.fixture
-def compare(benchmark, device, quick, _keep):
-    def run(case, **arguments):
-        record = race(benchmark, device, 1.0 if quick or device.type == "cuda" else 8.0, case, **arguments)
-        ours = record["ours"]["seconds"]
-        lines = [f"{case}: {milliseconds(record['ours'])} ms"]
-        for name, peer in (record["also"] | record["peers"]).items():
-            lines.append(f"    {name}: {milliseconds(peer)} ms, {peer['seconds'] / ours:.2f}× ours")
-            if "loop_seconds" in peer and "loop_seconds" in record["ours"]:
-                lines[-1] += f"; back to back, {peer['loop_seconds'] / record['ours']['loop_seconds']:.2f}×"
-        lines += [f"    {name}: not measured ({reason})" for name, reason in record["absent"].items()]
-        _keep("cases", record, lines)
-        return record
+def compare(bench):
+    return bench.compare
+
+
+@pytest.fixture
+def figure(bench):
+    return bench.figure
+
+
+@pytest.fixture
+def run_cases(bench):
+    def run(stage):
+        for case in stage.cases(bench):
+            prepare()
+            case()
 
     return run
-
-
-@pytest.fixture
-def figure(_keep):
-    def keep(name, value, unit, target=None):
-        if target is not None and target not in TARGETS:
-            raise ValueError(f"target: {target!r} is not one of {', '.join(TARGETS)}")
-        _keep(
-            "figures", {"name": name, "value": value, "unit": unit, "target": target}, [f"{name}: {value:.4g} {unit}"]
-        )
-
-    return keep

@@ -1,12 +1,11 @@
-"""Doctor, the GPU tests and the benchmarks from a bare checkout, with no network, inside ten minutes.
+"""The GPU tests and `ckpd bench --suite` from a bare checkout, with no network, inside ten minutes.
 
     python -m bench.offline [--results DIR]
 
 It needs torch and Triton. Packages that are missing come from `wheels/` (see `make wheels`), and a test that still
-lacks one is skipped by name. Stages run from the most important down, each until its deadline at the latest. Results
-and the log are written as they come. Without a GPU this is a dry run, with the quick benchmarks on the CPU.
+lacks one is skipped by name. Without a GPU this is a dry run of the quick suite on the CPU.
 
-It is also the pytest plugin of those stages.
+It is also the pytest plugin of those tests.
 """
 
 import argparse
@@ -28,42 +27,15 @@ GRACE_SECONDS = 8
 
 
 def stages(gpu, results):
-    """(name, deadline in seconds from the start, Python's arguments). What one leaves over goes to the next."""
+    """(name, deadline in seconds from the start, Python's arguments for the seconds that are left until then)."""
     pytest = ["-m", "pytest", "-p", "bench.offline", "-v", "-rsf", "--tb=short", "--continue-on-collection-errors"]
     # Most of the tests' time goes to compiling kernels, which processes can do side by side.
     workers = [f"-n{min(os.cpu_count() or 1, 12)}"] if gpu and importlib.util.find_spec("xdist") else []
-    tests = [*pytest, *workers, "-m", "gpu and not weights", "tests/gpu", "tests/ops", "tests/adapt", "tests/training"]
-
-    def bench(suite, *options):
-        return [*pytest, "--store", str(results), *([] if gpu else ["--quick"]), f"bench/test_{suite}.py", *options]
-
+    suite = ["-m", "ckpd_fast", "bench", "--suite", "--out", str(results / "suite.json"), *["--quick"] * (not gpu)]
     return [
-        ("doctor", 70, ["-c", "from bench.offline import doctor; doctor()"]),
-        ("GPU tests", 200, tests),
-        ("covariance", 240, bench("covariance")),
-        ("scan", 290, bench("scan")),
-        ("adapter", 350, bench("adapter", "-k", "not boundary")),
-        ("decomposition", 460, bench("decomposition", "-k", "not larger and not ten_times")),
-        ("a short whole job", 530, bench("job")),
-        ("a session of the paper's recipe", 580, bench("session", "-k", "not ten_times")),
+        ("GPU tests", 220, lambda _: [*pytest, *workers, "-m", "gpu and not weights and not install", "tests"]),
+        ("suite", 585, lambda left: [*suite, f"--minutes={max(left - 20, 6) / 60:.2f}"]),
     ]
-
-
-def doctor():
-    """First compiles every CUDA kernel side by side, which the tests would otherwise do one at a time."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    import torch
-
-    from ckpd_fast.cli import main
-    from ckpd_fast.ops.cuda import catalogue, compiler
-
-    if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        with ThreadPoolExecutor() as pool:
-            for kernel in catalogue.every_kernel():  # doctor reports one that fails
-                pool.submit(compiler.machine_code, kernel.source(), 10 * major + minor)
-    main(["doctor"])
 
 
 def unpack_missing(wheels, site):
@@ -98,19 +70,22 @@ def main():
     import torch
 
     gpu = torch.cuda.is_available()
-    results = (given or ROOT / ("bench/results" if gpu else "runs/dry-run")).resolve()
-    (results / "offline").mkdir(parents=True, exist_ok=True)
+    results = (given or ROOT / "runs/offline").resolve()
+    results.mkdir(parents=True, exist_ok=True)
+    if (results / "suite.json").exists():
+        sys.exit(f"{results} holds an earlier run; name another folder with RESULTS=DIR")
     outcomes = {}
-    with tempfile.TemporaryDirectory() as site, (results / "offline/log.txt").open("w", encoding="utf-8") as log:
+    with tempfile.TemporaryDirectory() as site, (results / "log.txt").open("w", encoding="utf-8") as log:
         unpack_missing(ROOT / "wheels", site)
         paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"), site)))
         environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         for name, deadline, arguments in stages(gpu, results):
             print(f"\n# {name}", file=log, flush=True)
-            outcomes[name] = run_stage(arguments, start + deadline - time.monotonic(), environment, log)
+            left = start + deadline - time.monotonic()
+            outcomes[name] = run_stage(arguments(left), left, environment, log)
             print(f"{time.monotonic() - start:4.0f} s  {name}: {outcomes[name]}", flush=True)
-            (results / "offline/stages.json").write_text(json.dumps(outcomes, indent=1) + "\n")
-    print(f"The log is {results / 'offline/log.txt'}")
+            (results / "stages.json").write_text(json.dumps(outcomes, indent=1) + "\n")
+    print(f"The log is {results / 'log.txt'}")
     sys.exit(any(outcome != "passed" for outcome in outcomes.values()))
 
 

@@ -1,16 +1,14 @@
 """Benchmark results on disk: one JSON file for each machine and suite."""
 
-import re
 import subprocess
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ckpd_fast.files import write_json
-from ckpd_fast.measure.environment import describe
-from ckpd_fast.ops.machine import processor
+from ckpd_fast.measure.suite.run import header
+from ckpd_fast.ops.machine import slug
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -21,14 +19,7 @@ class Store:
     def __init__(self, folder: Path, device: torch.device, quick: bool) -> None:
         self._folder = folder
         self._suites: dict[str, dict[str, Any]] = {}
-        self._header: dict[str, Any] = {
-            "device": device.type,
-            "machine": _machine(device),
-            "quick": quick,
-            "commit": commit(),
-            "date": datetime.now(UTC).date().isoformat(),
-            "environment": describe(device),
-        }
+        self._header = header(device, quick) | {"commit": commit()}
 
     def add(self, suite: str, kind: str, record: dict[str, Any]) -> None:
         """`kind` is "cases" or "figures"."""
@@ -36,10 +27,6 @@ class Store:
         content[kind].append(record)
         name = f"{slug(content['machine'])}-{suite}{'-quick' if content['quick'] else ''}.json"
         write_json(self._folder / name, content)
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
 def commit() -> str | None:
@@ -53,9 +40,3 @@ def commit() -> str | None:
         return git("rev-parse", "--short", "HEAD").strip() + ("-modified" if changed else "")
     except (OSError, subprocess.CalledProcessError):
         return None
-
-
-def _machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

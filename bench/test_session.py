@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from bench.harness import Peer
-from bench.peers import compiled_scan, loop_scan
 from ckpd_fast import ops
 from ckpd_fast.adapt._adapter import Adapter
 from ckpd_fast.config.loading import override
@@ -19,6 +18,7 @@ from ckpd_fast.data.pixels import Images
 from ckpd_fast.events import Reporter
 from ckpd_fast.learner import Learner
 from ckpd_fast.measure.meter import measure
+from ckpd_fast.measure.suite.peers import compiled_scan, loop_scan
 from ckpd_fast.ops.adapter import reference
 from ckpd_fast.runtime import has_fast_bf16
 from ckpd_fast.training.adaptation import open_backbone

@@ -56,18 +56,18 @@ def test_stages_use_carried_wheels_skip_what_is_missing_and_keep_to_their_deadli
     ]
     monkeypatch.setenv("PYTHONPATH", str(offline.ROOT))
     monkeypatch.setattr(offline, "ROOT", tmp_path)
-    monkeypatch.setattr(offline, "stages", lambda *_: stages)
+    monkeypatch.setattr(
+        offline, "stages", lambda *_: [(*stage[:2], lambda _, given=stage[2]: given) for stage in stages]
+    )
     monkeypatch.setattr(sys, "argv", ["offline", "--results", str(tmp_path / "out")])
     with pytest.raises(SystemExit) as stopped:
         offline.main()
-    outcomes = json.loads((tmp_path / "out/offline/stages.json").read_bytes())
+    outcomes = json.loads((tmp_path / "out/stages.json").read_bytes())
     assert stopped.value.code and list(outcomes.values()) == ["passed", "FAILED", "out of time", "passed"]
-    log = (tmp_path / "out/offline/log.txt").read_text()
+    log = (tmp_path / "out/log.txt").read_text()
     assert "1 passed, 2 skipped" in log and "needs absent\n" in log and "needs absent_too\n" in log
 
 
-def test_the_real_stages_end_inside_ten_minutes_and_name_files_that_exist(tmp_path):
-    _, deadlines, commands = zip(*offline.stages(True, tmp_path), strict=True)
-    assert list(deadlines) == sorted(deadlines) and deadlines[-1] < 600
-    paths = [part for command in commands for part in command if part.startswith(("tests/", "bench/"))]
-    assert paths and all((offline.ROOT / path).exists() for path in paths)
+def test_the_suite_ends_before_its_deadline_and_that_is_inside_ten_minutes(tmp_path):
+    *_, (_, deadline, arguments) = offline.stages(True, tmp_path)
+    assert deadline + offline.GRACE_SECONDS < 600 and 60 * float(arguments(300)[-1].partition("=")[2]) < 300

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from bench.pages.stored import number, read, read_all, span, table
-from bench.targets import PEERS, TARGETS
+from ckpd_fast.measure.suite.targets import PEERS, TARGETS
 from ckpd_fast.measure.timing import milliseconds
 
 Record = dict[str, Any]

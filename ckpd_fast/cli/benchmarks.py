@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -107,10 +107,13 @@ def sweep(
 
 
 def report(
-    run: Annotated[list[Path], Argument(metavar="RUN...", help="Folders of runs, or their results.json files.")],
+    run: Annotated[
+        list[Path],
+        Argument(metavar="RUN...", help="Folders of runs or their results.json, or files from `bench` and `profile`."),
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("report"),
 ) -> None:
-    """Compare runs in one page, in Markdown, CSV and LaTeX tables, and in PDF plots.
+    """Compare runs, or timings, in one page, in Markdown, CSV and LaTeX tables, and in PDF plots.
 
     Runs that differ only in their seed are averaged.
     The plots go to OUT/plots; N in a file's name is the run's row in the summary table.
@@ -119,9 +122,17 @@ def report(
         ckpd report runs/small runs/baseline --out comparison
     """
     from ckpd_fast.experiments import run as runs
+    from ckpd_fast.report import speed
     from ckpd_fast.report.groups import group_runs
 
     options.check_output("--out", out, folder=True)
+    found = {path: speed.load(path / "profile.json" if path.is_dir() else path) for path in run}
+    if timed := {path: content for path, content in found.items() if content}:
+        if others := [path for path in found if path not in timed]:
+            runs.read_results(others[0])
+            raise ValueError(f"{others[0]} is a run and {next(iter(timed))} holds timings; report each kind apart")
+        _publish_timings(timed, out)
+        return
     _publish(group_runs({str(path): runs.read_results(path) for path in run}), out, with_tables=True)
 
 
@@ -152,9 +163,32 @@ def _publish(groups: list["Group"], out: Path, with_tables: bool) -> None:
 
     page.write_page(groups, out / "report.html")
     if with_tables:
-        page.write_tables(groups, out)
+        page.write_tables(tables.all_tables(groups), out)
         page.write_plots(groups, out)
     console.show(tables.accuracy(groups))
     console.show(tables.summary(groups))
     console.show(tables.over_time(groups[0]) if len(groups) == 1 else tables.retained(groups))
+    console.say(f"wrote {out / 'report.html'}")
+
+
+def _publish_timings(contents: dict[Path, Any], out: Path) -> None:
+    from ckpd_fast.report import page, plots, speed, speed_page, speed_plots
+
+    short = len({path.name for path in contents}) == len(contents)
+    every, profiles = [], {}
+    for path, content in contents.items():
+        label = path.name if short and path.name else str(path)
+        with speed.damage_named(path):
+            if content.get("kind") == "profile":
+                profiles[label] = speed.checked_profile(content)
+            else:
+                every.append(speed.timings(label, content))
+    tables = speed_page.tables(every, profiles)
+    speed_page.write(every, profiles, out / "report.html")
+    page.write_tables(tables, out)
+    if figure := speed_plots.over_shapes(every):
+        plots.save(figure, out / "plots/shapes.pdf")
+    for name in ("speed", "profiles"):
+        if name in tables:
+            console.show(tables[name], figures=False)
     console.say(f"wrote {out / 'report.html'}")

@@ -2,14 +2,18 @@
 
 import json
 import warnings
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from ckpd_fast.cli import console, options
 from ckpd_fast.report.formats import Table
+
+if TYPE_CHECKING:
+    import torch
 
 
 def doctor(device: options.Device = None) -> None:
@@ -27,6 +31,8 @@ def doctor(device: options.Device = None) -> None:
     facts = describe(place)
     rows = [[key, str(value or "none")] for key, value in (facts["versions"] | facts["hardware"]).items()]
     rows.append(["cpu library", str(libraries.locate() or "not built")])
+    if library := libraries.locate():
+        rows.append(["cpu library's threads", libraries.threading_of(library)])
     rows += [["tuned table", f"{path}: {len(table)} entries"] for path, table in tuning.tables(place).items()]
     rows.append(["float32 matmul error", f"{selfcheck.matmul_error(place):.0e}"])
     console.show(Table("Installation", ["Part", "Found"], rows), figures=False)
@@ -94,60 +100,78 @@ def tune(
 
 
 def profile(
-    backbone: Annotated[
-        str, Argument(metavar="BACKBONE", help="hf:REPO, timm:MODEL or open_clip:MODEL/TAG.")
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL",
+            help="hf:REPO (images or text), timm:MODEL, open_clip:MODEL/TAG, or FILE.py:FUNCTION, which returns a "
+            "model and its batches.",
+        ),
     ] = "hf:facebook/dinov2-small",
     shape: Annotated[
         list[str] | None,
-        Option(metavar="OUTxIN", help="Profile linear layers of this shape in place of a backbone. Repeatable."),
+        Option(metavar="OUTxIN", help="Profile linear layers of this shape in place of a model. Repeatable."),
     ] = None,
     repeat: Annotated[int, Option(min=1, metavar="N", help="How many layers of each --shape.")] = 1,
-    tokens: Annotated[int, Option(min=1, metavar="N", help="Tokens in each image, with --shape.")] = 197,
-    images: Annotated[int, Option(min=1, metavar="N", help="How many images to calibrate on.")] = 60,
-    data: Annotated[Path | None, Option(metavar="DIR", help="Calibrate on these images, not on noise.")] = None,
+    tokens: Annotated[int, Option(min=1, metavar="N", help="Tokens in each sequence, for text or --shape.")] = 197,
+    images: Annotated[
+        int | None,
+        Option(
+            "--images", "--sequences", min=1, metavar="N", help="How many to calibrate on: 60 images, or 8 of text."
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="Calibrate on this folder of images or this text file, not on noise.")
+    ] = None,
     image_size: Annotated[int | None, Option(min=1, metavar="PIXELS", help="The side of the input images.")] = None,
-    pretrained: Annotated[bool, Option(help="Load the backbone's weights, or leave them random.")] = True,
+    pretrained: Annotated[bool, Option(help="Load the model's weights, or leave them random.")] = True,
     rank: Annotated[int, Option(min=1, metavar="N", help="The rank of each adapter.")] = 128,
     top_k: Annotated[int, Option(min=1, metavar="N", help="How many layers get an adapter.")] = 6,
     bf16: Annotated[bool, Option("--bf16", help="Run the model under bf16 autocast.")] = False,
     device: options.Device = None,
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace. It slows the stages.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write profile.json, trace.json and profile.html there.")
+    ] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace, with the layers' names.")] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Plot each layer's singular values and its score.")
     ] = None,
 ) -> None:
-    """Print the time, throughput and memory of each stage of the method.
+    """Time each layer in each stage of the method, and name the bottleneck and the settings that would help.
 
     Example:
         ckpd profile hf:facebook/dinov2-small --image-size 112 --rank 32
     """
-    from ckpd_fast import ops, runtime
-    from ckpd_fast.measure import profiling
-    from ckpd_fast.measure.environment import describe
+    from ckpd_fast import runtime
+    from ckpd_fast.measure import profile_models, profiling
     from ckpd_fast.training.adaptation import layer_name
 
+    options.check_output("--out", out, folder=True)
     options.check_output("--trace", trace)
     options.check_plot("--plot", plot)
     place = runtime.pick_device(device or "auto")
     if shape:
-        work = profiling.of_shapes(shape, repeat, images, tokens)
+        work = profile_models.of_shapes(shape, repeat, images, tokens)
     else:
-        work = profiling.of_backbone(backbone, image_size, pretrained, images, data)
-    stages, stats, plan = profiling.profile(work, rank, top_k, place, "bf16" if bf16 else "fp32", trace)
-    rows = [
-        [
-            stage.name,
-            f"{stage.reading.seconds * 1e3:,.1f}",
-            f"{stage.amount / stage.reading.seconds:,.1f} {stage.unit}/s",
-            "" if stage.reading.peak_bytes is None else f"{stage.reading.peak_bytes / 1e6:,.0f}",
-        ]
-        for stage in stages
-    ]
-    title = f"{len(stats.layers)} layers, {stats.images} images, {describe(place)['hardware']['device']}"
-    console.show(Table(title, ["Stage", "Time (ms)", "Throughput", "Extra memory (MB)"], rows))
-    print(f"Statistics: {stats.nbytes / 1e6:.1f} MB")
-    print("Backends:", ", ".join(f"{op} {choice.backend}" for op, choice in ops.last_choices().items()))
-    print("Chosen:", ", ".join(f"{layer_name(name)} (ASR {plan.scores[name]:.3g})" for name in plan.selected))
+        work = profile_models.of_name(model, image_size, pretrained, images, tokens, data)
+    with runtime.autocast("bf16" if bf16 else "fp32", place):
+        report = profiling.profile(work.model.to(place), work.batches, rank, top_k, layers=work.layers)
+    print(report)
+    if plan := report.plan:
+        seconds, seen = {stage["name"]: stage["seconds"] for stage in report.stages}, report.record["calibration"]
+        amount, unit = (seen["images"] * work.tokens, "tokens") if work.tokens else (seen["images"], "inputs")
+        print(f"\nCalibration: {amount / seconds['calibrate']:,.0f} {unit}/s.", end=" ")
+        print(f"Decomposition: {len(plan.scores) / seconds['decompose']:,.1f} layers/s.")
+        print("Chosen:", ", ".join(f"{layer_name(name)} (ASR {plan.scores[name]:.3g})" for name in plan.selected))
+    elif plot:
+        raise ValueError("--plot: a model that has adapters already is not decomposed")
+    if trace:
+        report.save_trace(trace)
+    if out:
+        report.save(out / "profile.json")
+        report.save(out / "profile.html")
+        report.save_trace(out / "trace.json")
+        console.say(f"wrote {out / 'profile.html'}")
     if plot:
         from ckpd_fast.report import plots
 
@@ -157,7 +181,7 @@ def profile(
 
 
 def bench(
-    op: Annotated[str, Argument(metavar="OP", help="An op of ckpd_fast.ops, such as selective_scan.")],
+    op: Annotated[str | None, Argument(metavar="[OP]", help="An op of ckpd_fast.ops, such as selective_scan.")] = None,
     shape: Annotated[
         list[str] | None, Option(metavar="AxBx…", help="The op's sizes, as docs/benchmarks.md lists them. Repeatable.")
     ] = None,
@@ -167,8 +191,14 @@ def bench(
     device: options.Device = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the JSON to this new file too.")] = None,
+    suite: Annotated[bool, Option("--suite", help="In place of an op, run the checks and every comparison.")] = False,
+    stage: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this stage of the suite, such as scan. Repeatable.")
+    ] = None,
+    minutes: Annotated[float, Option(min=0.1, max=1440, metavar="N", help="The suite ends within this time.")] = 9.5,
+    quick: Annotated[bool, Option("--quick", help="A smaller suite on a CPU, and no compiled peers.")] = False,
 ) -> None:
-    """Check an op on your shapes, then time it in turns with plain PyTorch.
+    """Check an op on your shapes and time it in turns with plain PyTorch, or run the whole suite against the peers.
 
     Example:
         ckpd bench selective_scan --dtype float32
@@ -180,6 +210,11 @@ def bench(
     options.check_output("--out", out)
     if out and out.exists():
         raise FileExistsError(f"--out: {out} exists; name a new file")
+    if suite == (op is not None) or (shape and suite) or ((stage or quick) and not suite):
+        raise ValueError("name either an OP, which takes --shape, or --suite, which takes --stage and --quick")
+    if op is None:
+        _suite(stage or [], runtime.pick_device(device or "auto"), quick, minutes, out, as_json)
+        return
     results = op_bench.run(op, shape or [], dtype, backward, rounds, runtime.pick_device(device or "auto"))
     if as_json:
         print(json.dumps(results, indent=1))
@@ -194,3 +229,27 @@ def bench(
         console.show(Table("", ["Who", "Median ms (least to most)", "Time over ours"], rows))
     if out:
         files.write_json(out, results)
+
+
+def _suite(
+    stages: list[str], device: "torch.device", quick: bool, minutes: float, out: Path | None, as_json: bool
+) -> None:
+    from ckpd_fast import files
+    from ckpd_fast.measure.suite import run as suite
+    from ckpd_fast.report import speed
+
+    out = out or Path(f"suite-{datetime.now():%Y%m%d-%H%M%S}.json")
+    options.check_output("--out", out)
+    passed = True
+    for stage in suite.run(stages, device, quick, 60 * minutes, out):
+        console.say(f"{stage['suite']}: {stage['outcome']} after {stage['seconds']:.0f} s")
+        for line in dict.fromkeys([*stage["skipped"], *(failure.splitlines()[-1] for failure in stage["failures"])]):
+            console.say(f"    {line}")
+        passed &= stage["outcome"] == suite.PASSED
+    if as_json:
+        print(out.read_text(encoding="utf-8"), end="")
+    else:
+        console.show(speed.headlines([speed.timings(out.name, files.read_json(out, ()))]), figures=False)
+    console.say(f"wrote {out}; `ckpd report {out}` makes a page of it")
+    if not passed:
+        raise typer.Exit(1)

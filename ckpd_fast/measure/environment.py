@@ -29,3 +29,9 @@ def describe(device: torch.device) -> dict[str, Any]:
         "processes": world_size(),
     }
     return {"versions": versions, "hardware": hardware}
+
+
+def machine_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{processor()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

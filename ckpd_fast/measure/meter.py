@@ -25,11 +25,11 @@ class Reading:
 
 
 @contextmanager
-def measure(device: torch.device) -> Iterator[Reading]:
+def measure(device: torch.device, memory: bool = True) -> Iterator[Reading]:
     """Measure the block; the reading is filled in when it ends. Blocks cannot be nested."""
     reading = Reading()
     synchronize(device)
-    before = _reset_peak(device)
+    before = _reset_peak(device) if memory else None
     start = time.perf_counter()
     yield reading
     synchronize(device)

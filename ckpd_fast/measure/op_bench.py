@@ -29,7 +29,8 @@ def run(
         raise ValueError(f"--dtype: expected one of {', '.join(_DTYPES)}, got {dtype!r}")
     every = [parse_sizes(op, work, text) for text in shapes] or [dict(work.sizes)]
     cases = [_case(op, work, sizes, _DTYPES[dtype], backward, rounds, device) for sizes in every]
-    return {"op": op, "dtype": str(_DTYPES[dtype]).removeprefix("torch."), **describe(device), "cases": cases}
+    header = {"kind": "op", "op": op, "dtype": str(_DTYPES[dtype]).removeprefix("torch."), **describe(device)}
+    return header | {"cases": cases}
 
 
 def parse_sizes(op: str, work: Workload, text: str) -> dict[str, int]:

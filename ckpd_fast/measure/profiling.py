@@ -1,111 +1,286 @@
-"""Time and memory of each stage of the method, on a backbone or on plain layer shapes."""
+"""`profile`: where a model's time goes in each stage of the method, layer by layer, and what would help."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from ckpd_fast import adapt, runtime
-from ckpd_fast.data.folders import unlabelled
+from ckpd_fast import adapt, seeds
+from ckpd_fast.measure import ceiling, counting
+from ckpd_fast.measure.advice import CALIBRATE, DECOMPOSE, FORWARD, STEP, Measured, advise
+from ckpd_fast.measure.environment import describe, machine_name
+from ckpd_fast.measure.following import ROOT, Follower
 from ckpd_fast.measure.meter import Reading, measure
-from ckpd_fast.models import load_backbone
-from ckpd_fast.ops.gemm import FastLinears
-from ckpd_fast.ops.selfcheck import guard
-from ckpd_fast.training.adaptation import adaptable_blocks
+from ckpd_fast.measure.stopwatch import Stopwatch
+from ckpd_fast.report.profile import Profile, bottleneck
 
-_BATCH = 20
+_MOST_BATCHES = 1000
+# A stage is repeated until it has taken this long, and its median run counts.
+_ENOUGH_SECONDS, _MOST_RUNS = 0.5, 9
 
-
-@dataclass(frozen=True)
-class Workload:
-    model: nn.Module
-    inputs: Tensor
-    tokens: int
-    """For each image."""
-    layers: list[str] | None = None
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    reading: Reading
-    amount: int
-    unit: str
-
-
-class Shapes(nn.Module):
-    """Linear layers side by side. Each reads its own first channels of one input, so none shares statistics."""
-
-    def __init__(self, shapes: Sequence[tuple[int, int]]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(d_in, d_out) for d_out, d_in in shapes)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([layer(x[..., : layer.weight.shape[1]]).mean() for layer in self.layers])  # type: ignore[index]
-
-
-def of_shapes(texts: Sequence[str], repeat: int, images: int, tokens: int) -> Workload:
-    """Random layers and inputs, for shapes typed as `OUTxIN`."""
-    shapes = []
-    for text in texts:
-        if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*[xX×*,]\s*([1-9]\d*)\s*", text)):
-            raise ValueError(f"--shape: expected OUTxIN, such as 3072x768, got {text!r}")
-        shapes.append((int(match[1]), int(match[2])))
-    inputs = torch.randn(images, tokens, max(d_in for _, d_in in shapes))
-    return Workload(Shapes(shapes * repeat).requires_grad_(False), inputs, tokens)
-
-
-def of_backbone(name: str, image_size: int | None, pretrained: bool, images: int, data: Path | None) -> Workload:
-    """The layers of a backbone's blocks, on images spread evenly over the folder `data`, or on noise."""
-    backbone = load_backbone(name, image_size, pretrained)
-    if data is None:
-        inputs = torch.rand(images, 3, backbone.image_size, backbone.image_size)
-    else:
-        samples = list(unlabelled([data]))
-        inputs = backbone.preprocess.batch(samples[:: max(1, len(samples) // images)][:images]) / 255
-    layers = [f"net.{name}.*" for name in adaptable_blocks(backbone)]
-    return Workload(backbone, inputs, 1 + backbone.grid**2, layers)
+Run = Callable[[Follower | None], Any]
 
 
 def profile(
-    work: Workload, rank: int, top_k: int, device: torch.device, precision: str, trace: Path | None
-) -> tuple[list[Stage], adapt.Statistics, adapt.Plan]:
-    """Run one session's stages once, after a warm-up on one image. `trace` is a file for a Chrome trace."""
-    guard(device)
-    model, batches = work.model.to(device), work.inputs.to(device).split(_BATCH)
-    tokens = len(work.inputs) * work.tokens
-    stages = []
+    model: nn.Module,
+    batches: Iterable[Any],
+    rank: int = 128,
+    top_k: int | None = 6,
+    *,
+    layers: Sequence[str] | None = None,
+    forward: Callable[[nn.Module, Any], Any] | None = None,
+    loss: Callable[[Any], Tensor] | None = None,
+) -> Profile:
+    """Time a forward pass, calibration, decomposition and a training step, for each layer of any model.
 
-    @contextmanager
-    def stage(name: str, amount: int, unit: str) -> Iterator[None]:
-        with measure(device) as reading, torch.profiler.record_function(name):
+    The result prints as a table, with the bottleneck and the settings that would help. Each stage runs at least three
+    times: as it is, with a clock on every module, and with its arithmetic counted. The model runs eagerly, in eval mode
+    and under the caller's autocast, and is left as it was. One that has adapters already, ours or PEFT's, is timed with
+    those, in the forward pass and the training step alone.
+
+    Args:
+        batches: As for `calibrate`, and at most 1,000. The training step takes the first.
+        rank: Of the adapters. It is lowered if no layer is so wide.
+        top_k: How many layers get one; None for all.
+        layers: Glob patterns for the candidates, as for `calibrate`.
+        forward: `forward(model, batch)` runs the model and returns its output, for batches of any form.
+        loss: `loss(output)` for the training step. By default the output's own loss, or else its mean square.
+
+    Example:
+        >>> import torch
+        >>> import ckpd_fast as ckpd
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+        >>> report = ckpd.profile(model, [torch.randn(8, 50, 64)], rank=8, top_k=1)
+        >>> [stage["name"] for stage in report.stages]
+        ['forward', 'calibrate', 'decompose', 'train step']
+    """
+    given, device = _listed(batches), _device_of(model)
+    trained = _adapters_of(model)
+    profiler, call = _Profiler(model, device), forward or _caller(device)
+    stats = plan = None
+
+    def passes(_: object) -> None:
+        with torch.no_grad():
+            for batch in given:
+                call(model, batch)
+
+    def step(follower: Follower | None) -> None:
+        value = (loss or _own_loss)(call(model, given[0]))
+        if follower:
+            follower.follow_backward(value)
+        torch.autograd.grad(value, [p for p in model.parameters() if p.requires_grad], allow_unused=True)
+
+    with _left_as_it_was(model, device):
+        if not trained:
+            # Bad batches and patterns are named here, before any time is spent.
+            first = adapt.calibrate(model, given[:1], layers, forward=forward)
+        profiler.stage(FORWARD, passes, warm_up=torch.no_grad()(lambda: call(model, given[0])))
+        if not trained:
+            found = adapt.find_layers(model, convolutions=True)
+            sides = [min(found[name].weight.shape) for name in first.layers]
+            rank = min(rank, max(sides))
+            top_k = top_k and min(top_k, sum(side >= rank for side in sides))
+            del first
+            stats = profiler.stage(CALIBRATE, lambda _: adapt.calibrate(model, given, layers, forward=forward))
+            plan = profiler.decomposition(lambda _: adapt.decompose(model, stats, rank, top_k), found)
+        with _adapted(model, plan):
+            if any(p.requires_grad for p in model.parameters()):
+                profiler.stage(STEP, step, warm_up=lambda: step(None))
+        return Profile(profiler.record(stats, plan, rank), plan)
+
+
+def _listed(batches: Iterable[Any]) -> list[Any]:
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list")
+    with seeds.restoring():
+        given = list(islice(batches, _MOST_BATCHES + 1))
+    if not 1 <= len(given) <= _MOST_BATCHES:
+        raise ValueError(f"batches: expected 1 to {_MOST_BATCHES:,}, and a few are enough; use itertools.islice")
+    return given
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got a {type(model).__name__}")
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        raise ValueError(f"model: expected its parameters on one CPU or GPU, got {sorted(map(str, devices))}")
+    return devices.pop()
+
+
+def _adapters_of(model: nn.Module) -> bool:
+    return any(hasattr(module, "base_layer") for module in model.modules()) or bool(
+        list(adapt.adapter_parameters(model))
+    )
+
+
+def _caller(device: torch.device) -> Callable[[nn.Module, Any], Any]:
+    def call(model: nn.Module, batch: Any) -> Any:
+        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        if isinstance(inputs, Mapping):
+            return model(**{key: x.to(device) if isinstance(x, Tensor) else x for key, x in inputs.items()})
+        return model(inputs.to(device))
+
+    return call
+
+
+def _own_loss(output: Any) -> Tensor:
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        return output["loss"].mean()
+    for leaf in tree_leaves(dict(output) if isinstance(output, Mapping) else output):
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            return leaf.float().square().mean()
+    raise ValueError("loss: no tensor of the model's output depends on its adapters; pass loss= or layers=")
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    with ExitStack() as stack:
+        stack.enter_context(seeds.restoring([device.index] if device.type == "cuda" else []))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        try:
+            model.eval()
             yield
-        stages.append(Stage(name, reading, amount, unit))
+        finally:
+            for module, training in modes:
+                if module.training != training:
+                    module.train(training)
 
-    with runtime.autocast(precision, device):
-        layers = len(adapt.calibrate(model, [batches[0][:1]], work.layers).layers)
-    with torch.profiler.profile() if trace else nullcontext() as profiler:
-        with runtime.autocast(precision, device):
-            with stage("forward", tokens, "tokens"), torch.no_grad(), FastLinears():
-                for batch in batches:
-                    model(batch)
-            with stage("replay", tokens, "tokens"):
-                stats = adapt.calibrate(model, batches, work.layers)
-        with stage("decompose", layers, "layers"):
-            plan = adapt.decompose(model, stats, rank, min(top_k, layers))
-        with stage("inject", len(plan.selected), "layers"):
-            adapt.inject(model, plan)
-        with stage("train step", len(batches[0]) * work.tokens, "tokens"):
-            with runtime.autocast(precision, device):
-                loss = model(batches[0]).float().square().mean()
-            loss.backward()
-        with stage("merge", len(plan.selected), "layers"):
-            adapt.merge(model)
-    if trace and profiler:
-        trace.parent.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(trace))
-    return stages, stats, plan
+
+@contextmanager
+def _adapted(model: nn.Module, plan: adapt.Plan | None) -> Iterator[None]:
+    if plan is None:
+        yield
+        return
+    before = [(parameter, parameter.requires_grad, parameter.grad) for parameter in model.parameters()]
+    adapt.inject(model, plan)
+    try:
+        yield
+    finally:
+        adapt.eject(model)
+        for parameter, trains, grad in before:
+            parameter.requires_grad_(trains).grad = grad
+
+
+@dataclass(frozen=True)
+class _Stage:
+    reading: Reading
+    """Without any clock on the layers."""
+    watch: Stopwatch
+    measured: Measured
+
+
+class _Profiler:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device, self._stages = model, device, dict[str, _Stage]()
+
+    def stage(self, name: str, run: Run, warm_up: Callable[[], object] = lambda: None) -> Any:
+        """`run` gives the stage's result."""
+        warm_up()
+        result, reading, watch = self._timed(run)
+        counter = counting.Counter([p for p in self._model.parameters() if name != STEP or not p.requires_grad])
+        with (follower := Follower(self._model, counter.switch)).following(), counter:
+            run(follower)
+        self._stages[name] = _Stage(reading, watch, Measured(watch.seconds(), counter.work))
+        return result
+
+    def decomposition(self, run: Run, layers: Mapping[str, Any]) -> adapt.Plan:
+        """Its kernels run on threads that no counter sees, so its work comes from the layers' shapes."""
+        if self._device.type == "cuda":
+            run(None)
+        plan, reading, watch = self._timed(run)
+        work = {name: counting.of_decomposition(layers[name].weight) for name in plan.scores}
+        self._stages[DECOMPOSE] = _Stage(reading, watch, Measured(watch.seconds(), work))
+        return plan
+
+    def _timed(self, run: Run) -> tuple[Any, Reading, Stopwatch]:
+        with measure(self._device) as first:
+            result = run(None)
+        # Measuring memory has returned the free pages to the system, which would show in a short stage's time.
+        readings, watches = [first] * (first.seconds >= _ENOUGH_SECONDS), list[Stopwatch]()
+        for _ in range(min(math.ceil(_ENOUGH_SECONDS / first.seconds), _MOST_RUNS)):
+            del result  # statistics can be as large as the model
+            if first.seconds < _ENOUGH_SECONDS:
+                with measure(self._device, memory=False) as reading:
+                    run(None)
+                readings.append(reading)
+            watches.append(watch := Stopwatch(self._device))
+            with (follower := Follower(self._model, watch.switch)).following(), watch.running():
+                result = run(follower)
+        seconds = sorted(reading.seconds for reading in readings)[len(readings) // 2]
+        watches.sort(key=lambda watch: watch.total)
+        return result, Reading(seconds, first.peak_bytes), watches[len(watches) // 2]
+
+    def record(self, stats: adapt.Statistics | None, plan: adapt.Plan | None, rank: int) -> dict[str, Any]:
+        kinds = {name or ROOT: type(module).__name__ for name, module in self._model.named_modules()}
+        timed = {name: None for stage in self._stages.values() for name in stage.measured.seconds}
+        layers = [self._layer(name, kinds.get(name, "")) for name in kinds | timed if name in timed]
+        dtypes = {dtype for s in self._stages.values() for w in s.measured.work.values() for n, dtype, _ in w.ops if n}
+        rates = {
+            str(d).removeprefix("torch."): ceiling.flops_per_second(self._device, d) for d in sorted(dtypes, key=str)
+        }
+        measured, chosen = {name: stage.measured for name, stage in self._stages.items()}, plan.selected if plan else []
+        return {
+            "kind": "profile",
+            "model": type(self._model).__name__,
+            "machine": machine_name(self._device),
+            "environment": describe(self._device),
+            "limits": {
+                "flops_per_second": rates,
+                "bytes_per_second": ceiling.bytes_per_second(self._device),
+                "cached_bytes_per_second": ceiling.bytes_per_second(self._device, cached=True),
+            },
+            "calibration": stats and {"layers": len(stats.layers), "images": stats.images, "bytes": stats.nbytes},
+            "rank": rank if plan else None,
+            "chosen": chosen,
+            "stages": [self._stage(name, layers) for name in self._stages],
+            "layers": layers,
+            "bottleneck": bottleneck(layers),
+            "advice": advise(measured, chosen, self._device),
+            "timeline": {name: [list(span) for span in stage.watch.spans()] for name, stage in self._stages.items()},
+        }
+
+    def _stage(self, name: str, layers: list[dict[str, Any]]) -> dict[str, Any]:
+        whole, reading = (
+            _together([layer["stages"][name] for layer in layers if name in layer["stages"]]),
+            self._stages[name].reading,
+        )
+        return {
+            "name": name,
+            **whole,
+            "seconds": reading.seconds,
+            "layer_seconds": whole["seconds"],
+            "peak_bytes": reading.peak_bytes,
+        }
+
+    def _layer(self, name: str, kind: str) -> dict[str, Any]:
+        stages = {}
+        for label, stage in self._stages.items():
+            if (seconds := stage.measured.seconds.get(name)) is not None:
+                work, routes = stage.measured.work.get(name) or counting.Work(), stage.watch.routes.get(name, {})
+                stages[label] = {
+                    "seconds": seconds,
+                    "share_of_limit": min(work.least_seconds(self._device) / seconds, 1.0) if seconds else 0.0,
+                    "route": ", ".join(f"{op} {backend}" for op, backend in routes.items()) or "PyTorch",
+                    "memory_bytes": work.allocated,
+                    "flops": work.flops,
+                    "bytes_moved": work.moved,
+                }
+        return {"name": name, "type": kind, **_together(list(stages.values())), "stages": stages}
+
+
+def _together(parts: list[dict[str, Any]]) -> dict[str, float]:
+    seconds = sum(part["seconds"] for part in parts)
+    least = sum(part["seconds"] * part["share_of_limit"] for part in parts)
+    return {"seconds": seconds, "share_of_limit": min(least / seconds, 1.0) if seconds else 0.0}

@@ -1,7 +1,8 @@
 """A plain fp32 linear layer on the faster of the two matmul libraries in PyTorch's CPU builds."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,13 @@ def onednn_is_faster() -> bool:
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
     return amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@contextmanager
+def default_library() -> Iterator[None]:
+    """Keep `linear` on PyTorch's own choice, so that a benchmark's two sides have the same matmul."""
+    with tuning.forcing({"linear": "pytorch"}):
+        yield
 
 
 def _takes_onednn(input: Tensor, weight: Tensor) -> bool:

@@ -15,6 +15,8 @@ class Table:
     rows: Sequence[Sequence[str]]
     """The first cell names the row. The others are figures."""
     note: str = ""
+    words: Sequence[int] = ()
+    """The other columns that hold text, and are aligned as the first is."""
 
 
 def figure(values: Iterable[float | None], digits: int = 2) -> str:
@@ -22,6 +24,15 @@ def figure(values: Iterable[float | None], digits: int = 2) -> str:
     known = [value for value in values if value is not None]
     spread = f" ± {statistics.stdev(known):.{digits}f}" if len(known) > 1 else ""
     return f"{statistics.fmean(known):.{digits}f}{spread}" if known else ""
+
+
+def plain(table: Table) -> str:
+    """In aligned columns, for a terminal."""
+    lines = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = ["<" if column in (0, *table.words) else ">" for column in range(len(widths))]
+    rows = ("  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, sides, widths, strict=True)) for line in lines)
+    return "\n".join(filter(None, [table.title, *map(str.rstrip, rows), table.note]))
 
 
 def markdown(table: Table) -> str:

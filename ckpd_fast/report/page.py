@@ -3,10 +3,10 @@
 import base64
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from jinja2 import Environment
+from jinja2 import Environment, FileSystemLoader
 from matplotlib.figure import Figure
 
 from ckpd_fast.config.trees import flatten
@@ -15,28 +15,30 @@ from ckpd_fast.report import formats, plots, tables
 from ckpd_fast.report.groups import Group
 
 
+def render(template: str, **values: object) -> str:
+    environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    return environment.get_template(template).render(values)
+
+
 def write_page(groups: Sequence[Group], path: Path) -> None:
-    source = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
     details = [
         {
             "label": group.label,
             "run": group.first,
-            "class_curves": _inline(plots.class_curves(group.first)),
-            "layer_map": _inline(plots.layer_map(group.first)),
+            "class_curves": inline(plots.class_curves(group.first)),
+            "layer_map": inline(plots.layer_map(group.first)),
             "over_time": tables.over_time(group),
             "per_class": tables.per_class(group),
             "settings": flatten(group.first["config"]),
         }
         for group in groups
     ]
-    template = Environment(autoescape=True, trim_blocks=True).from_string(source)
-    curves = _inline(plots.accuracy_curves(groups))
-    write_text(path, template.render(tables=tables.all_tables(groups), curves=curves, groups=details))
+    curves = inline(plots.accuracy_curves(groups))
+    write_text(path, render("page.html", tables=tables.all_tables(groups), curves=curves, groups=details))
 
 
-def write_tables(groups: Sequence[Group], folder: Path) -> None:
+def write_tables(named: Mapping[str, formats.Table], folder: Path) -> None:
     """`tables.md`, `tables.tex`, and a CSV file for each table."""
-    named = tables.all_tables(groups)
     write_text(
         folder / "tables.md", "\n".join(f"## {t.title}\n\n{formats.markdown(t)}\n{t.note}\n" for t in named.values())
     )
@@ -60,7 +62,7 @@ def write_plots(groups: Sequence[Group], folder: Path) -> None:
             path.unlink()
 
 
-def _inline(figure: Figure | None) -> str | None:
+def inline(figure: Figure | None) -> str | None:
     if figure is None:
         return None
     image = io.BytesIO()

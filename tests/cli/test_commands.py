@@ -112,4 +112,4 @@ def test_profile(ckpd, backbone_folder, dataset):
     options = ["--rank=4", "--data", dataset, "--trace=trace.json", "--plot=spectra.png"]
     printed = ckpd("profile", f"timm:local-dir:{backbone_folder}", *options).out
     assert "tokens/s" in printed and "layers/s" in printed and Path("spectra.png").exists()
-    assert {"replay", "decompose"} <= {event["name"] for event in read("trace.json")["traceEvents"]}
+    assert {"calibrate", "decompose"} <= {event["name"] for event in read("trace.json")["traceEvents"]}

@@ -47,7 +47,7 @@ def test_users_text_stays_text(tmp_path):
     run["config"]["name"] = "=1+1|$\\x$_&"
     groups = group_runs({"run": run})
     page.write_page(groups, tmp_path / "report.html")
-    page.write_tables(groups, tmp_path)
+    page.write_tables(tables.all_tables(groups), tmp_path)
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;x&lt;/b&gt;" in html and "<b>" not in html
     assert set(re.findall(r'(?:src|href)="(\w+)', html)) == {"data"}

@@ -1,0 +1,74 @@
+"""A whole ViT-B/16 with adapters of rank 16 in every layer, against PEFT's LoRA. A CPU applies our base in int8."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ckpd_fast import adapt
+from ckpd_fast.measure.suite.peers import installed
+from ckpd_fast.measure.suite.race import Bench, Case, Peer, named
+from ckpd_fast.measure.suite.vit import stand_in, textures
+from ckpd_fast.runtime import autocast
+
+_RANK = 16
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    yield partial(_step, bench, *((12, 32) if bench.on_gpu else (1, 2) if bench.quick else (2, 8)))
+
+
+def _stepper(model: nn.Module, images: Tensor, target: Tensor, precision: str) -> Callable[[], Tensor]:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    # At a learning rate of 0 every call does the same work from the same weights.
+    optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with autocast(precision, images.device):
+            loss = F.mse_loss(model(images).float(), target)
+        loss.backward()
+        optimizer.step()
+        return torch.cat([p.grad.flatten() for p in trained if p.grad is not None])
+
+    return step
+
+
+def _compiled_by_block(model: Any) -> nn.Module:
+    """The blocks share one compilation, which takes a twelfth of the time."""
+    model = copy.deepcopy(model)
+    for block in model.blocks:
+        block.compile()
+    return model
+
+
+def _step(bench: Bench, blocks: int, count: int) -> None:
+    peft = installed("peft")
+    model = stand_in(blocks, bench.device)
+    seen, images = textures(2 * count).to(bench.device).chunk(2)
+    stats, exact = adapt.calibrate(model, [seen]), copy.deepcopy(model)
+    adapt.inject(exact, adapt.decompose(exact, stats, _RANK, None, method="lora"))
+    stepper = partial(_stepper, images=images, target=torch.randn(count, 768, device=bench.device))
+    ours, key = copy.deepcopy(exact), "model step" if bench.on_gpu else "int8 step"
+    if not bench.on_gpu:
+        adapt.quantize(ours, stats)
+    lora = peft.inject_adapter_in_model(peft.LoraConfig(r=_RANK, target_modules=stats.layers), model)
+    precisions = [named(dtype) for dtype in bench.dtypes[-1 if bench.on_gpu else 0 :]]
+    peers: dict[str, Peer | str] = {
+        f"PEFT LoRA in {precision}": Peer(stepper(lora, precision=precision), key) for precision in precisions
+    }
+    peers[f"PEFT LoRA in {precisions[-1]}, compiled"] = bench.compiled(
+        lambda: Peer(stepper(_compiled_by_block(lora), precision=precisions[-1]), key)
+    )
+    expected = stepper(exact, precision="fp32")().double()
+    bench.compare(
+        f"Training step of ViT-B/16, {blocks} blocks, {count} images, rank {_RANK} in every layer, random weights",
+        ours=stepper(ours, precision=precisions[0]),
+        error=lambda gradient: 1 - F.cosine_similarity(gradient.double(), expected, 0),
+        tolerance=5e-2,
+        peers=peers,
+    )
