@@ -1,5 +1,6 @@
 """The int8 layer on the vector code of `csrc/cpu/int8`."""
 
+import os
 from ctypes import Structure, c_int64, c_uint64, c_void_p
 from functools import cache
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ckpd_fast.ops.bridges import libraries
+from ckpd_fast.ops.bridges import abi, libraries
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.ops.int8 import reference
 from ckpd_fast.ops.int8.packing import packed
@@ -19,29 +20,25 @@ _CPU = torch.device("cpu")
 _ANY = torch.zeros((), dtype=torch.float32, device=_CPU)
 
 
-def _fields(*groups: tuple[type, str]) -> list[tuple[str, type]]:
-    return [(name, kind) for kind, names in groups for name in names.split()]
-
-
 class _Call(Structure):
     """Mirrors `ckpd_int8` in `csrc/cpu/int8/int8.h`, as the next two do its other structs."""
 
-    _fields_ = _fields(
-        (c_int64, "threads isa rows inputs outputs rank group packed_bytes workspace_bytes flat_groups"),
-        (c_void_p, "x"),
-        (c_int64, "x_row"),
-        (c_void_p, "gain basis shifts bias a b"),
-        (c_int64, "a_row a_column b_row b_column"),
-        (c_void_p, "keep_x keep_y y low flat packed workspace"),
+    _fields_ = (
+        abi.fields(c_int64, "threads isa rows inputs outputs rank group packed_bytes workspace_bytes flat_groups")
+        + abi.fields(c_void_p, "x")
+        + abi.fields(c_int64, "x_row")
+        + abi.fields(c_void_p, "gain basis shifts bias a b")
+        + abi.fields(c_int64, "a_row a_column b_row b_column")
+        + abi.fields(c_void_p, "keep_x keep_y y low flat packed workspace")
     )
 
 
 class _Factor(Structure):
-    _fields_ = _fields((c_int64, "threads isa rows columns rank x_row"), (c_void_p, "low x keep out"))
+    _fields_ = abi.fields(c_int64, "threads isa rows columns rank x_row") + abi.fields(c_void_p, "low x keep out")
 
 
 class _Checksum(Structure):
-    _fields_ = _fields((c_int64, "threads isa bytes"), (c_void_p, "data"), (c_uint64, "sum"))
+    _fields_ = abi.fields(c_int64, "threads isa bytes") + abi.fields(c_void_p, "data") + abi.fields(c_uint64, "sum")
 
 
 class _Packed(NamedTuple):
@@ -54,9 +51,13 @@ class _Packed(NamedTuple):
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor has, the fastest last. Like PyTorch, it heeds `ATEN_CPU_CAPABILITY`."""
+    """Those that this processor has, the fastest last.
+
+    Like PyTorch it heeds `ATEN_CPU_CAPABILITY`, which cannot exclude AVX-VNNI, and `ONEDNN_MAX_CPU_ISA=AVX2`, which does.
+    """
     library, found = libraries.library(_CPU), []
-    for number, name in enumerate(INSTRUCTION_SETS[: 2 * library.isa]):
+    held = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2"
+    for number, name in enumerate(INSTRUCTION_SETS[: min(2 * library.isa, 1 if held else 4)]):
         try:
             library.call("ckpd_int8_check", _Call(isa=number))
         except RuntimeError:
@@ -79,16 +80,12 @@ def _dense_rows(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
 def _place() -> tuple[int, int]:
     return torch.get_num_threads(), INSTRUCTION_SETS.index(instruction_sets()[-1])
 
 
 def _workspace(call: _Call, x: Tensor) -> Tensor:
-    """Point the call at the rows of `x`, and at a new workspace, which the caller keeps alive."""
+    """Point the call at `x`, and at a new workspace that the caller keeps alive. Set its optional inputs first."""
     call.x, call.x_row = x.data_ptr(), x.stride(0)
     libraries.library(_CPU).call("ckpd_int8_plan", call)
     workspace = x.new_empty(call.workspace_bytes, dtype=torch.uint8)
@@ -104,15 +101,15 @@ def _checksum(address: int, count: int) -> int:
 def _pack(weight: Tensor, mean: Tensor | None, std: Tensor | None) -> _Packed:
     weight = _dense_rows(weight.detach().float())
     gain = reference.gain_of(weight, std)
+    basis = None if mean is None else reference.basis_of(mean, gain)
+    shifts = None if mean is None else weight.new_empty(2, len(weight))
     call, inverse = _Call(*_place(), 0, weight.shape[1], len(weight)), gain.reciprocal()
+    call.gain, call.basis, call.shifts = map(abi.address, (inverse, basis, shifts))
     _alive = _workspace(call, weight)
     weights = weight.new_empty(call.packed_bytes, dtype=torch.uint8)
-    call.packed, call.gain = weights.data_ptr(), inverse.data_ptr()
+    call.packed = weights.data_ptr()
     libraries.library(_CPU).call("ckpd_int8_pack", call)
-    if mean is None:
-        return _Packed(weights, gain, None, None)
-    basis = reference.basis_of(mean, gain)
-    return _Packed(weights, gain, basis, torch.stack([(weight * direction).sum(1) for direction in basis / gain]))
+    return _Packed(weights, gain, basis, shifts)
 
 
 def forward(
@@ -135,8 +132,8 @@ def forward(
     rows, bias = _dense_rows(x.reshape(count, inputs)), None if bias is None else bias.contiguous()
     frozen = packed(_pack, _checksum, weight, mean, std, verify=not transposed)
     call = _Call(*_place(), count, inputs, outputs, rank)
-    call.packed, call.gain, call.basis, call.shifts = map(_address, frozen)
-    call.y, call.low, call.bias = y.data_ptr(), low.data_ptr(), _address(bias)
+    call.packed, call.gain, call.basis, call.shifts = map(abi.address, frozen)
+    call.y, call.low, call.bias = y.data_ptr(), low.data_ptr(), abi.address(bias)
     if a is not None and b is not None:
         call.a, call.b = a.data_ptr(), b.data_ptr()
         (call.a_row, call.a_column), (call.b_row, call.b_column) = a.stride(), b.stride()
@@ -159,6 +156,6 @@ def factor_gradient(low: Tensor, x: Tensor, keep: Tensor | None) -> Tensor:
     """lowᵀ (x · keep), for float32 `low` (rows, r) and `x` (rows, columns)."""
     low, x, keep = low.contiguous(), _dense_rows(x), None if keep is None else keep.contiguous()
     out = (x.new_empty if len(x) else x.new_zeros)((low.shape[1], x.shape[1]))
-    call = _Factor(*_place(), *x.shape, low.shape[1], x.stride(0), *map(_address, (low, x, keep, out)))
+    call = _Factor(*_place(), *x.shape, low.shape[1], x.stride(0), *map(abi.address, (low, x, keep, out)))
     libraries.library(_CPU).call("ckpd_factor_run", call)
     return out

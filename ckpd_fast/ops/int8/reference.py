@@ -28,9 +28,11 @@ def gain_of(weight: Tensor, std: Tensor | None) -> Tensor:
 def basis_of(mean: Tensor, gain: Tensor) -> Tensor:
     """Two orthonormal rows (2, d_in) that span a constant and the mean, after the gain. The second may be zero.
 
-    An input's part in this span is applied exactly, so neither its scale nor a shift changes the relative error.
+    An input's part in this span is applied exactly, so neither its scale nor a shift changes the relative error. A
+    mean of zeros leaves room for another direction: that in which each row of W has its own mean.
     """
     level, usual = F.normalize(gain.double(), dim=0), mean.detach().double() * gain
+    usual = torch.where(mean.any(), usual, 1 / gain.double())
     rest = usual - (usual @ level) * level
     return torch.stack([level, torch.where(rest.norm() > 1e-6 * usual.norm(), rest / rest.norm(), 0)]).to(gain.dtype)
 
@@ -84,8 +86,9 @@ def forward(
         basis = gain.new_zeros(0, len(gain)) if mean is None else basis_of(mean, gain)
         coordinates = (rows * gain) @ basis.T
         inputs, input_scales = round_rows(rows * gain - coordinates @ basis, INPUT_NORM)
-        weights, weight_scales = round_rows(exact * gain.reciprocal(), WEIGHT_NORM)
-        y = (inputs @ weights.T) * weight_scales.T * input_scales + coordinates @ (basis / gain @ exact.T)
+        shifts = (exact * gain.reciprocal()) @ basis.T
+        weights, weight_scales = round_rows(exact * gain.reciprocal() - shifts @ basis, WEIGHT_NORM)
+        y = (inputs @ weights.T) * weight_scales.T * input_scales + coordinates @ shifts.T
         if mean is None or len(rows) < 2:
             return y
         return torch.where(flat_rows(inputs * input_scales, group_size(x))[:, None], rows @ exact.T, y)

@@ -5,8 +5,8 @@
 
 enum { CKPD_INT8_AVX2, CKPD_INT8_AVX_VNNI, CKPD_INT8_AVX512_VNNI, CKPD_INT8_AMX };
 
-// y = round(v - v U^T U) round(W / gain)^T + (v U^T) shifts + bias + (x A^T) B^T with v = x gain, where each row is
-// rounded on a scale of its own. The caller supplies shifts = U (W / gain)^T. Everything is float32.
+// With u = x gain, V = W / gain and P = I - U^T U:  y = round(u P) round(V P)^T + (u U^T) (V U^T)^T + bias + (x A^T) B^T,
+// where each row is rounded on a scale of its own. Everything is float32.
 typedef struct {
     int64_t threads, isa;
     int64_t rows, inputs, outputs, rank;
@@ -18,7 +18,8 @@ typedef struct {
     const float* x;  // (rows, inputs); for ckpd_int8_pack it is W, (outputs, inputs)
     int64_t x_row;
     const float* gain;            // (inputs); ckpd_int8_pack takes 1 / gain
-    const float *basis, *shifts;  // U, two orthonormal or zero rows, (2, inputs); (2, outputs). Both may be NULL
+    const float* basis;           // U, two orthonormal or zero rows, (2, inputs); or NULL
+    float* shifts;                // with it, U V^T, (2, outputs), which ckpd_int8_pack writes
     const float* bias;            // (outputs) or NULL
     const float *a, *b;           // (rank, inputs) and (outputs, rank)
     int64_t a_row, a_column, b_row, b_column;

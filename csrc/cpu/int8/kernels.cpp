@@ -22,7 +22,9 @@ void pack(const ckpd_int8& c, int64_t number, int thread) {
     memset(panel, 0, l.panel_bytes);
     for (int64_t column = 0; column < lesser(kPanel, c.outputs - number * kPanel); ++column) {
         const float* weights = c.x + (number * kPanel + column) * c.x_row;
-        at<float>(panel, l.scales)[column] = round_row<true>(c, weights, values, bytes, l.inputs);
+        float coordinates[2] = {};
+        at<float>(panel, l.scales)[column] = round_row<true>(c, weights, values, bytes, l.inputs, coordinates);
+        for (int i = 0; c.basis && i < 2; ++i) c.shifts[i * c.outputs + number * kPanel + column] = coordinates[i];
         for (int64_t k = 0; k < l.inputs; k += 4) {
             const uint32_t signed_bytes = four_bytes(bytes + k) ^ 0x80808080u;
             memcpy(panel + k * kPanel + 4 * column, &signed_bytes, 4);

@@ -77,8 +77,7 @@ inline float centre(const ckpd_int8& c, const float* x, float* values, int64_t p
 // Writes each value's integer plus 128 to `bytes`, and returns the scale: NaN if the row is not finite.
 // `bytes` may be `values` itself.
 template <bool kWeights>
-inline float round_row(const ckpd_int8& c, const float* x, float* values, uint8_t* bytes, int64_t padded,
-                       float* coordinates = nullptr) {
+inline float round_row(const ckpd_int8& c, const float* x, float* values, uint8_t* bytes, int64_t padded, float* coordinates) {
     float peak = centre(c, x, values, padded, coordinates);
     if (!(peak < INFINITY)) {
         memset(bytes, 128, padded);

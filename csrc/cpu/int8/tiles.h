@@ -72,7 +72,8 @@ inline Ints add_products(Ints sums, int32_t x, Ints w) {
 #endif
 }
 
-inline void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel, Ints (*sums)[2]) {
+// Inlined into a large function, the sums end up on the stack, at half the speed.
+__attribute__((noinline, flatten)) void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel, Ints (*sums)[2]) {
     const int64_t second = kLanes == kPanel ? l.panel_bytes : sizeof(Ints), row_bytes = l.row_bytes;
     const auto vector = [&](int64_t byte, int v) { return *reinterpret_cast<const Ints*>(panel + byte + v * second); };
     Ints total[kTileRows][2];
@@ -110,7 +111,7 @@ inline void add_products(__m256i* to, const __m256i* from, const uint8_t* x, __m
 }
 
 // Sums each block in 16 bits, which rounding.h makes safe, and only then widens.
-inline void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel, Ints (*sums)[2]) {
+__attribute__((noinline, flatten)) void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel, Ints (*sums)[2]) {
     const __m256i* w = reinterpret_cast<const __m256i*>(panel);
     const __m256i* starts = reinterpret_cast<const __m256i*>(panel + l.block_starts);
     const int64_t row_bytes = l.row_bytes;
@@ -120,14 +121,22 @@ inline void integer_tile(const Layout& l, const uint8_t* x, const uint8_t* panel
     }
     for (const uint8_t* end = x + l.inputs; x < end; x += kBlock, starts += 2) {
         __m256i part[kTileRows][2];
+        // Hidden from the optimiser, which would otherwise keep the offset of each of the 48 loads on the stack.
+        const uint8_t* rows[kTileRows];
+#pragma GCC unroll 8
+        for (int r = 0; r < kTileRows; ++r) {
+            rows[r] = x + r * row_bytes;
+            asm("" : "+r"(rows[r]));
+        }
 #pragma GCC unroll 8
         for (int k = 0; k < kBlock; k += 4, w += 2) {
             const __m256i w0 = w[0], w1 = w[1];
 #pragma GCC unroll 8
-            for (int r = 0; r < kTileRows; ++r) add_products(part[r], k ? part[r] : starts, x + r * row_bytes + k, w0, w1);
+            for (int r = 0; r < kTileRows; ++r) add_products(part[r], k ? part[r] : starts, rows[r] + k, w0, w1);
         }
 #pragma GCC unroll 8
         for (int r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 2
             for (int v = 0; v < 2; ++v) {
                 asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovdqa %1, %0"
                              : "+m"(sums[r][v]), "+x"(part[r][v])
