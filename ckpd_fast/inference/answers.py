@@ -29,9 +29,9 @@ def predictions(
 ) -> Iterator[Any]:
     """A `Prediction`, or with `probability` an `Answer`, for each of the `top_k` best classes of each image."""
     fitted = confidence.for_answers(state) if probability or unknown else None
-    classes = state.classes
+    classes, thresholds = state.classes, fitted.thresholds if fitted and unknown else None
     for chunk, pixels in _decoded(state, samples, skip_bad):
-        ((_, scores),) = score_chunks(state, pixels.__getitem__, [slice(0, len(chunk))])
+        ((_, scores),) = score_chunks(state, pixels.__getitem__, [slice(0, len(chunk))], None, thresholds)
         values, numbers = scores.topk(min(top_k, len(classes)))
         columns, labelled = [values], [True] * len(chunk)
         if fitted:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ckpd_fast import runtime
@@ -19,8 +20,11 @@ from ckpd_fast.ops.gemm import FastLinears
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State
 
-# int8 moves the lead of one cosine over another by about 0.011. Scores beyond ±1 get the same margin as a share.
-_CLOSE_CALL = 0.015
+# int8 moves the lead of one cosine over another by about 0.01, and on unusual images by up to 0.15. Scores beyond ±1
+# get the same margins as a share.
+_CLOSE_CALL, _CLOSE_CALL_IF_UNUSUAL = 0.03, 0.25
+# An image is plain if more than this share of its 8 × 8 tiles each lie within two grey levels.
+_PLAIN_SHARE, _TILE, _LEVELS = 0.2, 8, 2
 
 
 class Prediction(NamedTuple):
@@ -96,9 +100,16 @@ def _get_ready(state: State) -> None:
 
 
 def score_chunks(
-    state: State, pixels: Callable[[slice], Tensor], chunks: Iterable[slice], cache: StageCache | None = None
+    state: State,
+    pixels: Callable[[slice], Tensor],
+    chunks: Iterable[slice],
+    cache: StageCache | None = None,
+    thresholds: Tensor | None = None,
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk with its scores (images, classes). `pixels` gives a chunk's uint8 images."""
+    """Each chunk with its scores (images, classes). `pixels` gives a chunk's uint8 images.
+
+    Give `thresholds` (classes,) if an image's best score will be compared with its class's.
+    """
     _get_ready(state)
     classifier, cache = state.classifier, cache or StageCache(0, 0, 0)
     for chunk in chunks:
@@ -111,7 +122,7 @@ def score_chunks(
                 features = classifier.summarise(tokens, cache.start)
                 cache.put(key, tokens, features)
             exact = cache.exact if key in cache.features else {}
-            _, scores = _settled(state, features, read, exact, chunk.start)
+            _, scores = _settled(state, features, read, exact, chunk.start, thresholds)
         yield chunk, scores
 
 
@@ -124,7 +135,12 @@ def features_of(state: State, pixels: Tensor) -> Tensor:
 
 
 def _settled(
-    state: State, features: Tensor, pixels: Callable[[], Tensor], exact: dict[int, Tensor], first: int
+    state: State,
+    features: Tensor,
+    pixels: Callable[[], Tensor],
+    exact: dict[int, Tensor],
+    first: int,
+    thresholds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Features and their scores. After int8, close calls are redone in fp32, so that rounding seldom decides a label.
 
@@ -132,10 +148,9 @@ def _settled(
     """
     head = state.classifier.head
     scores = head(features)
-    if not runtime.int8_enabled() or head.classes < 2:
+    if not runtime.int8_enabled():
         return features, scores
-    best, second = scores.topk(2).values.unbind(1)
-    rows = (best - second < _CLOSE_CALL * best.abs().clamp(min=1)).nonzero()[:, 0]
+    rows = _close_calls(state, features, scores, pixels, thresholds)
     if not (close := rows.tolist()):
         return features, scores
     if missing := [row for row in close if first + row not in exact]:
@@ -144,6 +159,39 @@ def _settled(
         exact.update(zip((first + row for row in missing), found, strict=True))
     redone = torch.stack([exact[first + row] for row in close])
     return features.index_copy(0, rows, redone), scores.index_copy(0, rows, head(redone))
+
+
+def _close_calls(
+    state: State, features: Tensor, scores: Tensor, pixels: Callable[[], Tensor], thresholds: Tensor | None
+) -> Tensor:
+    """The rows whose best score is so near the second, or its threshold, that rounding may have decided."""
+    (best, second), chosen = F.pad(scores, (0, 1), value=-torch.inf).topk(2).values.unbind(1), scores.argmax(1)
+    lead = best - second if thresholds is None else torch.minimum(best - second, (best - thresholds[chosen]).abs())
+    lead = lead / best.abs().clamp(min=1)
+    close = lead < _CLOSE_CALL
+    if (open_ := ~close & (lead < _CLOSE_CALL_IF_UNUSUAL)).any():
+        close[open_] = _is_far(state, features[open_], chosen[open_]) | _is_plain(pixels()[open_])
+    return close.nonzero()[:, 0]
+
+
+def _is_far(state: State, features: Tensor, classes: Tensor) -> Tensor:
+    """Whether each lies further from its class's mean than nearly all remembered images do from theirs."""
+    memory = state.classifier.memory
+    if not len(memory.samples):
+        return torch.ones_like(classes, dtype=torch.bool)
+    some = slice(None, None, 1 + len(memory.samples) // 512)
+    usual = (memory.samples[some] - memory.means[memory.owners[some]]).flatten(1).norm(dim=1).quantile(0.99)
+    return (features - memory.means[classes]).flatten(1).norm(dim=1) > usual
+
+
+def _is_plain(pixels: Tensor) -> Tensor:
+    """Whether each uint8 image has much even background, as text and drawings do.
+
+    A vision transformer keeps global information in a few background patches. Where many are alike, rounding picks which.
+    """
+    side = min(_TILE, *pixels.shape[2:])
+    tiles = pixels.unfold(2, side, side).unfold(3, side, side).flatten(4)
+    return ((tiles.amax(4) - tiles.amin(4)).amax(1) <= _LEVELS).float().mean((1, 2)) > _PLAIN_SHARE
 
 
 def class_numbers(classes: Sequence[str], samples: Sequence[Sample]) -> Tensor:

@@ -125,7 +125,34 @@ def test_close_calls_are_decided_in_fp32(model, monkeypatch):
     settled = flipped()
     assert flipped(cache) == flipped(cache) == settled
     monkeypatch.setattr(scoring, "_CLOSE_CALL", 0)
+    monkeypatch.setattr(scoring, "_CLOSE_CALL_IF_UNUSUAL", 0)
     assert 3 * settled < flipped()
+
+
+@pytest.mark.parametrize("kind", ["noise", "an even background"])
+def test_unusual_images_get_the_exact_label_and_verdict_even_if_int8_is_far_off(model, kind, monkeypatch):
+    state, pixels = model_folder.load(model[1], "cpu"), torch.randint(256, (300, 3, 16, 16), dtype=torch.uint8)
+    memory = state.classifier.memory
+    # Either every image is far from the remembered ones, or none is.
+    memory.samples = memory.means[memory.owners] + (0 if kind == "noise" else 10)
+    if kind == "an even background":
+        pixels[:, :, 8:, 8:] = 255
+    best, exact = state.classifier(pixels / 255).max(1)
+    thresholds, summarise = (best.median() + 1e-4).expand(len(state.classes)), state.classifier.summarise
+
+    def coarse(*arguments):
+        features = summarise(*arguments)
+        return features + 1e-2 * runtime.int8_enabled() * torch.randn_like(features)
+
+    monkeypatch.setattr(state.classifier, "summarise", coarse)
+
+    def mistakes():
+        ((_, scores),) = scoring.score_chunks(state, pixels.__getitem__, [slice(0, 300)], None, thresholds)
+        return int(((scores.argmax(1) != exact) | ((scores.amax(1) > thresholds[0]) != (best > thresholds[0]))).sum())
+
+    assert mistakes() == 0
+    monkeypatch.setattr(scoring, "_CLOSE_CALL_IF_UNUSUAL", 0)
+    assert mistakes() > 0
 
 
 def test_the_head_scores_only_close_calls_a_second_time(model):
