@@ -17,7 +17,7 @@ typedef unsigned long long uint64_t;
 #endif
 
 #define CKPD_API __attribute__((visibility("default")))
-#define CKPD_ABI_VERSION 5
+#define CKPD_ABI_VERSION 6
 
 enum { CKPD_FLOAT32, CKPD_FLOAT16, CKPD_BFLOAT16 };
 enum { CKPD_PORTABLE, CKPD_AVX2, CKPD_AVX512 };

@@ -1,7 +1,7 @@
 """Times every candidate of every decision that a workload meets, once it has been checked against float64."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -60,6 +60,17 @@ def _eigenvalues(grams: Tensor, backend: str) -> Tensor:
     return torch.linalg.eigvalsh(grams) if backend == REFERENCE else svd.eigenvalues(grams)
 
 
+def _eigenvectors(grams: Tensor, backend: str) -> Tensor:
+    """The projection on the leading sixth of the first matrix's, which their signs do not change."""
+    count = -(-grams.shape[1] // 6)
+    vectors = (torch.linalg.eigh(grams[0]) if backend == REFERENCE else svd.largest_eigenpairs(grams[0], count))[1]
+    return vectors[:, -count:] @ vectors[:8, -count:].T
+
+
+def _float64_product(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    return x @ weight.T if backend == REFERENCE else svd.product(x, weight.T)
+
+
 _LINEAR = Workload(
     {"tokens": 1024, "d_in": 768, "d_out": 768},
     lambda dtype, tokens, d_in, d_out: [randn(tokens, d_in).to(dtype), randn(d_out, d_in).to(dtype)],
@@ -106,6 +117,20 @@ JOBS = {
         ("eigenvalues",),
         [(1, side) for side in (192, 768, 1536)],
         [(2, 384), (12, 384), (48, 384), (2, 768), (12, 768), (48, 768), (24, 1280)],
+        halves=False,
+    ),
+    "eigenvectors": Job(
+        Workload({"matrices": 1, "side": 768}, _grams, _eigenvectors),
+        ("eigenvectors",),
+        [(1, side) for side in (192, 768, 1536)],
+        [],
+        halves=False,
+    ),
+    "float64_product": Job(
+        replace(_LINEAR, call=_float64_product),
+        ("float64 product",),
+        [(768, 3072, 768), (768, 768, 128), (3072, 3072, 1536)],
+        [],
         halves=False,
     ),
     "selective_scan": Job(

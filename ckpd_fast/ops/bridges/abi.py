@@ -4,7 +4,7 @@ from ctypes import Structure, c_int64, c_void_p
 
 import torch
 
-VERSION = 5
+VERSION = 6
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 

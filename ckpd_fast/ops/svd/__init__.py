@@ -4,7 +4,8 @@ from ckpd_fast.ops.svd.eigh import eigenvalues
 from ckpd_fast.ops.svd.grouping import DEFAULT_MEMORY_BUDGET, map_batches
 from ckpd_fast.ops.svd.leading import largest_by_products, largest_eigenpairs
 from ckpd_fast.ops.svd.op import SVD, batched_svd
-from ckpd_fast.ops.svd.squaring import times_thin
+from ckpd_fast.ops.svd.shortening import lengthened, shortened
+from ckpd_fast.ops.svd.squaring import product, times_thin
 
 __all__ = [
     "DEFAULT_MEMORY_BUDGET",
@@ -13,6 +14,9 @@ __all__ = [
     "eigenvalues",
     "largest_by_products",
     "largest_eigenpairs",
+    "lengthened",
     "map_batches",
+    "product",
+    "shortened",
     "times_thin",
 ]

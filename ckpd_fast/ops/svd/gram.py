@@ -5,15 +5,17 @@ a fixed number of times, however many matrices it has. Small factorisations go t
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckpd_fast.ops.svd import correcting
 from ckpd_fast.ops.svd.eigh import Eigenproblems, eigenvalues
 from ckpd_fast.ops.svd.reference import Left, Triplet, direct_triplet
 from ckpd_fast.ops.svd.refining import RESOLVED, resolve
-from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams, times_thin
+from ckpd_fast.ops.svd.squaring import as_wide, is_tall, lower_grams, product, times_thin
 from ckpd_fast.runtime import download, upload
 
 Batch = Tensor | Sequence[Tensor]
@@ -42,7 +44,10 @@ def values_and_left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: b
     """`singular_values` and `left`, from one eigenproblem each."""
     grams = lower_grams(matrices)
     solved = Eigenproblems(grams)
-    return list(zip(resolve(matrices, grams, solved.values), _left(matrices, ranks, largest, solved), strict=True))
+    found = _left(matrices, ranks, largest, solved)
+    return list(
+        zip(resolve(matrices, grams, solved.values, () if largest else [s for _, s in found]), found, strict=True)
+    )
 
 
 def _left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, solved: Eigenproblems) -> list[Left]:
@@ -52,7 +57,9 @@ def _left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, solve
         if _survives_squaring(solved.values[i], rank, largest):
             values, vectors = solved.pairs(i, rank, largest)
             short, s = vectors.flip(1), values.flip(0).sqrt()
-            found[i] = times_thin(matrix, short / s) if is_tall(matrix) else short, s
+            found[i] = product(matrix, short / s) if is_tall(matrix) else short, s
+        elif not largest and (corrected := _corrected(matrix, rank, solved, i)):
+            found[i] = corrected
         else:
             doubtful.append(i)
     if doubtful:
@@ -60,6 +67,14 @@ def _left(matrices: Sequence[Tensor], ranks: Sequence[int], largest: bool, solve
         triplets = (_largest if largest else _smallest)(*parts)
         found.update((i, (u, s)) for i, (u, s, _) in zip(doubtful, triplets, strict=True))
     return [found[i] for i in range(len(matrices))]
+
+
+def _corrected(matrix: Tensor, rank: int, solved: Eigenproblems, index: int) -> Left | None:
+    if solved.reductions and not is_tall(matrix) and 2 * rank <= len(matrix):
+        with suppress(RuntimeError):
+            reduction = solved.reductions[index]
+            return correcting.smallest_left(matrix, reduction, reduction.vectors(slice(rank)), _LEAK)
+    return None
 
 
 def _survives_squaring(ascending: Tensor, rank: int, largest: bool) -> bool:

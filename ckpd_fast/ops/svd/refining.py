@@ -18,11 +18,19 @@ _MOST_STEPS = 24
 _SKEW = 1e-6
 
 
-def resolve(matrices: Sequence[Tensor], grams: Tensor, eigenvalues: Tensor) -> list[Tensor]:
-    """Each matrix's descending singular values, from its Gram matrix's ascending eigenvalues, which are on the CPU."""
+def resolve(
+    matrices: Sequence[Tensor], grams: Tensor, eigenvalues: Tensor, least: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Each matrix's descending singular values, from its Gram matrix's ascending eigenvalues, which are on the CPU.
+
+    `least` may hold each one's smallest few, descending, that were found with their vectors.
+    """
     eigenvalues = eigenvalues.clamp_min(0)
     values, lost = list(eigenvalues.sqrt()), (eigenvalues < RESOLVED * eigenvalues[:, -1:]).sum(1).tolist()
-    steps = {i: _steps(eigenvalues[i], count) for i, count in enumerate(lost) if count}
+    known = [i for i, found in enumerate(least) if 0 < lost[i] <= len(found)]
+    for i, found in zip(known, download([least[i] for i in known]), strict=True):
+        values[i][: len(found)] = found.flip(0)
+    steps = {i: _steps(eigenvalues[i], count) for i, count in enumerate(lost) if count and i not in known}
     refined = {}
     if quick := [i for i in steps if steps[i]]:
         blocks = set.intersection(*(set(steps[i]) for i in quick))

@@ -87,3 +87,29 @@ const char* ckpd_spectrum_run(const ckpd_spectrum* spectrum) {
 const char* ckpd_spectrum_vectors(const ckpd_spectrum* spectrum) {
     return CKPD_KERNEL(spectrum->isa, eigenvectors)(*spectrum) ? nullptr : "an eigenvector did not converge";
 }
+
+const char* ckpd_spectrum_solve(const ckpd_spectrum* spectrum) {
+    CKPD_KERNEL(spectrum->isa, shifted_solve)(*spectrum);
+    return nullptr;
+}
+
+// The workspace holds the panels of the whole right operand, and then those of one band for each thread.
+const char* ckpd_matmul_plan(ckpd_matmul* matmul) {
+    matmul->workspace_doubles = (ceil_div(matmul->columns, kBandRows) + matmul->threads) * kBandRows * kDepth;
+    return nullptr;
+}
+
+const char* ckpd_matmul_run(const ckpd_matmul* matmul) {
+    const ckpd_matmul& m = *matmul;
+    const auto pack_right = CKPD_KERNEL(m.isa, matmul_pack);
+    const auto multiply = CKPD_KERNEL(m.isa, matmul_band);
+    const int64_t across = ceil_div(m.columns, kBandRows), down = ceil_div(m.rows, kBandRows);
+    for (int64_t start = 0; start < m.inner; start += kDepth) {
+        parallel_for(across, m.threads, [&](int64_t band, int) { pack_right(m, start, band); });
+        // The last bands of a triangle are the longest, so they go first.
+        parallel_for(down, m.threads, [&](int64_t task, int thread) {
+            multiply(m, start, down - 1 - task, m.workspace + (across + thread) * kBandRows * kDepth);
+        });
+    }
+    return nullptr;
+}

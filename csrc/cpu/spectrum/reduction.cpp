@@ -5,15 +5,11 @@
 // matrix once for that product and again for the change. Here one pass makes the last change and the next product.
 #include <math.h>
 
-#include "../simd.h"
+#include "doubles.h"
+#include "matmul.h"
 #include "spectrum.h"
 
 namespace {
-
-constexpr int kWidth = kLanes / 2;
-using Doubles = double __attribute__((vector_size(8 * kWidth), may_alias));
-
-inline Doubles& at(double* place) { return *reinterpret_cast<Doubles*>(place); }
 
 inline double total(Doubles x) {
     double sum = 0;
@@ -34,6 +30,23 @@ inline double dot(double* a, double* b, int64_t count) {
 inline void subtract_along(double* x, double* u, int64_t count) {
     const double part = dot(x, u, count);
     for (int64_t j = 0; j < count; j += kWidth) at(x + j) -= part * at(u + j);
+}
+
+// The same for several vectors, `stride` apart. Eight at a time keep eight sums in flight.
+inline void subtract_from_each(double* x, int64_t vectors, int64_t stride, double* u, int64_t count) {
+    constexpr int kGroup = 8;
+    for (; vectors >= kGroup; vectors -= kGroup, x += kGroup * stride) {
+        Doubles sums[kGroup]{};
+        double parts[kGroup];
+        for (int64_t j = 0; j < count; j += kWidth)
+            for (int i = 0; i < kGroup; ++i) sums[i] += at(x + i * stride + j) * at(u + j);
+        for (int i = 0; i < kGroup; ++i) parts[i] = total(sums[i]);
+        for (int64_t j = 0; j < count; j += kWidth) {
+            const Doubles along = at(u + j);
+            for (int i = 0; i < kGroup; ++i) at(x + i * stride + j) -= parts[i] * along;
+        }
+    }
+    for (; vectors > 0; --vectors, x += stride) subtract_along(x, u, count);
 }
 
 struct Vectors {
@@ -111,10 +124,24 @@ double residual(const Reduction& r, double value, const double* x) {
     return sqrt(sum);
 }
 
+double norm_of(const Reduction& r) { return fmax(fabs(r.values[0]), fabs(r.values[r.side - 1])); }
+
+// Takes the vectors from the tridiagonal's basis to the matrix's, or the other way.
+void reflect(const ckpd_spectrum& s, const Reduction& r, bool to_the_matrix) {
+    // A few vectors at a time stay in the cache while the reflections pass by.
+    constexpr int64_t kAtOnce = 8;
+    for (int64_t start = 0; start < s.count; start += kAtOnce)
+        for (int64_t step = 1; step < r.side; ++step) {
+            const int64_t k = to_the_matrix ? step : r.side - step;
+            subtract_from_each(s.vectors + start * r.size, lesser(kAtOnce, s.count - start), r.size,
+                               r.packed + row_start(k), padded(k));
+        }
+}
+
 // The tridiagonal's eigenvector number `index` of those wanted, by inverse iteration clear of the earlier ones.
 bool iterate(const ckpd_spectrum& s, const Reduction& r, int64_t index) {
     constexpr int kMostSteps = 5;
-    const double norm = fmax(fabs(r.values[0]), fabs(r.values[r.side - 1])), value = r.values[s.first + index];
+    const double norm = norm_of(r), value = r.values[s.first + index];
     double* x = s.vectors + index * r.size;
     uint64_t random = index + 1;
     for (int64_t j = 0; j < r.side; ++j) {
@@ -139,13 +166,17 @@ bool CKPD_ISA::eigenvectors(const ckpd_spectrum& s) {
     const Reduction r(s);
     for (int64_t index = 0; index < s.count; ++index)
         if (!iterate(s, r, index)) return false;
-    // A few vectors at a time stay in the cache while the reflections pass by.
-    constexpr int64_t kAtOnce = 16;
-    for (int64_t start = 0; start < s.count; start += kAtOnce)
-        for (int64_t k = 1; k < r.side; ++k)
-            for (int64_t index = start; index < lesser(start + kAtOnce, s.count); ++index)
-                subtract_along(s.vectors + index * r.size, r.packed + row_start(k), padded(k));
+    reflect(s, r, true);
     return true;
+}
+
+void CKPD_ISA::shifted_solve(const ckpd_spectrum& s) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    const Reduction r(s);
+    reflect(s, r, false);
+    for (int64_t index = 0; index < s.count; ++index)
+        solve(r, r.values[s.first + index], 1e-16 * norm_of(r), s.vectors + index * r.size);
+    reflect(s, r, true);
 }
 
 void CKPD_ISA::tridiagonalise(const ckpd_spectrum& s) {

@@ -1,5 +1,5 @@
-// The eigenvalues of a symmetric float64 matrix, and some of its eigenvectors, on one thread.
-// ckpd_fast/ops/svd/native.py mirrors the struct.
+// The eigenvalues of a symmetric float64 matrix, and some of its eigenvectors, on one thread; and the float64
+// products that form it. ckpd_fast/ops/svd/native.py mirrors the structs.
 #pragma once
 
 #include "../../common.h"
@@ -16,14 +16,37 @@ struct ckpd_spectrum {
     double* vectors;       // (count, stride), zero at the start, and aligned to 64 bytes
 };
 
+// Entry k of line i is at i * line + k * step. A line is a row of the left operand, and a column of the right.
+struct ckpd_operand {
+    const void* data;
+    int64_t single, line, step;  // `single` says float32, and not float64
+};
+
+struct ckpd_matmul {
+    int64_t isa, threads, rows, inner, columns;
+    int64_t lower_only;         // the result is symmetric, and above its diagonal anything may be left
+    int64_t upper_left;         // the left operand is zero below its diagonal
+    int64_t workspace_doubles;  // filled in by ckpd_matmul_plan
+    ckpd_operand left, right;
+    double* out;        // (rows, columns), dense. The product is added to it
+    double* workspace;  // aligned to 64 bytes
+};
+
 extern "C" {
 CKPD_API const char* ckpd_spectrum_plan(ckpd_spectrum* spectrum);
 CKPD_API const char* ckpd_spectrum_run(const ckpd_spectrum* spectrum);
 // Takes the workspace as ckpd_spectrum_run left it.
 CKPD_API const char* ckpd_spectrum_vectors(const ckpd_spectrum* spectrum);
+// The same. Each of `vectors` holds x, and gets c (A − λ)⁻¹ x, for its place's λ and A's largest entry c.
+CKPD_API const char* ckpd_spectrum_solve(const ckpd_spectrum* spectrum);
+CKPD_API const char* ckpd_matmul_plan(ckpd_matmul* matmul);
+CKPD_API const char* ckpd_matmul_run(const ckpd_matmul* matmul);
 }
 
 namespace {
+
+// A product takes kDepth terms of every sum at a time, and a task takes a band of its rows.
+constexpr int64_t kDepth = 192, kBandRows = 96;
 
 // The triangle is packed by rows. Each goes on to the end of the square of this side that holds its diagonal entry.
 constexpr int64_t kBlock = 8;
@@ -50,10 +73,13 @@ struct Reduction {
 
 }  // namespace
 
-#define CKPD_DECLARE_SPECTRUM(isa)                      \
-    namespace isa {                                     \
-    void tridiagonalise(const ckpd_spectrum& spectrum); \
-    bool eigenvectors(const ckpd_spectrum& spectrum);   \
+#define CKPD_DECLARE_SPECTRUM(isa)                                                            \
+    namespace isa {                                                                           \
+    void tridiagonalise(const ckpd_spectrum& spectrum);                                       \
+    bool eigenvectors(const ckpd_spectrum& spectrum);                                         \
+    void shifted_solve(const ckpd_spectrum& spectrum);                                        \
+    void matmul_pack(const ckpd_matmul& matmul, int64_t start, int64_t band);                 \
+    void matmul_band(const ckpd_matmul& matmul, int64_t start, int64_t band, double* panels); \
     }
 
 CKPD_DECLARE_SPECTRUM(portable)

@@ -28,7 +28,8 @@ def test_a_flat_tail_near_the_floor_needs_no_full_svd(device, monkeypatch):
     monkeypatch.setattr(torch.linalg, "svdvals", lambda m: sizes.append(len(m)) or svdvals(m))
     monkeypatch.delattr(gram, "direct_triplet")
     ((spectrum, (u, _)),) = gram.values_and_left([matrix.to(device)], [150], False)
-    torch.testing.assert_close(spectrum, values, rtol=1e-3, atol=0)
+    for found in (spectrum, *gram.singular_values([matrix.to(device)])):
+        torch.testing.assert_close(found, values, rtol=1e-3, atol=0)
     torch.testing.assert_close((u @ u.T).cpu(), exact @ exact.T, rtol=0, atol=1e-5)
     assert 0 < max(sizes) <= 100
 
