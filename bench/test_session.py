@@ -12,7 +12,7 @@ import torch
 
 from bench.harness import Peer
 from ckpd_fast import ops
-from ckpd_fast.adapt._adapter import Adapter
+from ckpd_fast.adapt.layers.adapter import Adapter
 from ckpd_fast.config.loading import override
 from ckpd_fast.data.pixels import Images
 from ckpd_fast.events import Reporter

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         merge,
         quantize,
         save_adapter,
+        to_peft,
     )
     from ckpd_fast.learner import Learner
     from ckpd_fast.mamba import patch_mamba, unpatch_mamba
@@ -42,6 +43,7 @@ __all__ = [
     "patch_mamba",
     "quantize",
     "save_adapter",
+    "to_peft",
     "unpatch_mamba",
 ]
 

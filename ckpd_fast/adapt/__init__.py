@@ -1,26 +1,35 @@
 """The method on any `nn.Module`: calibrate, decompose, inject, merge. Other packages import from here alone."""
 
-from ckpd_fast.adapt._fused_projection import fused_projection
-from ckpd_fast.adapt._inject import adapter_parameters, disabled, eject, inject, merge, train_adapters
-from ckpd_fast.adapt._layers import find_layers, match
-from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._quantize import Int8, dequantize, int8_layers, quantize, set_int8
-from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.adapting import inject, to_peft
 from ckpd_fast.adapt.calibration.calibrate import calibrate
+from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition.decompose import decompose
 from ckpd_fast.adapt.decomposition.methods import METHODS, Method, register_method
+from ckpd_fast.adapt.decomposition.plan import Plan
 from ckpd_fast.adapt.decomposition.scores import SCORES, register_score
 from ckpd_fast.adapt.decomposition.site import Site
-from ckpd_fast.adapt.peft_format import load_adapter, save_adapter
+from ckpd_fast.adapt.formats import old_pickles
+from ckpd_fast.adapt.formats.load import load_adapter
+from ckpd_fast.adapt.formats.save import save_adapter
+from ckpd_fast.adapt.fused_projection import fused_projection
+from ckpd_fast.adapt.injection.install import adapter_parameters, train_adapters
+from ckpd_fast.adapt.injection.removal import disabled, eject, merge
+from ckpd_fast.adapt.int8 import Int8, dequantize, int8_layers, quantize, set_int8
+from ckpd_fast.adapt.layers.find import Layer, find_layers, match
+from ckpd_fast.adapt.layers.subclass import adapter_of, has_plain_forward, through_adapter
+
+old_pickles.register()
 
 __all__ = [
     "METHODS",
     "SCORES",
     "Int8",
+    "Layer",
     "Method",
     "Plan",
     "Site",
     "Statistics",
+    "adapter_of",
     "adapter_parameters",
     "calibrate",
     "decompose",
@@ -29,6 +38,7 @@ __all__ = [
     "eject",
     "find_layers",
     "fused_projection",
+    "has_plain_forward",
     "inject",
     "int8_layers",
     "load_adapter",
@@ -39,5 +49,7 @@ __all__ = [
     "register_score",
     "save_adapter",
     "set_int8",
+    "through_adapter",
+    "to_peft",
     "train_adapters",
 ]

@@ -119,7 +119,7 @@ def open_backbone(
     if not method.adapters:
         return None
     plan = carried if method.once and carried else _plan(backbone, config, views, old, seed)
-    adapt.inject(backbone, plan, dropout=settings.dropout)
+    adapt.inject(backbone, plan, dropout=settings.dropout, train=[])
     if method.contrasts and settings.fixed_a:
         for a in adapt.adapter_parameters(backbone)[1::2]:
             a.requires_grad_(False)
@@ -151,7 +151,7 @@ def open_for_base(backbone: Backbone, config: Config, views: Views, images: Tens
             new=stats if method.needs_new else None,
         )
     factors = {name: (torch.zeros_like(b), _ROW_LENGTH * F.normalize(a)) for name, (b, a) in plan.factors.items()}
-    adapt.inject(backbone, plan := replace(plan, factors=factors))
+    adapt.inject(backbone, plan := replace(plan, factors=factors), train=[])
     return plan
 
 

@@ -62,9 +62,9 @@ def language_model(kind):
     return AutoModelForCausalLM.from_config(config).eval(), torch.randint(30, (6, 9))
 
 
-def trained(model, x, scale=0.1, **options):
+def trained(model, x, scale=0.1, method="ckpd", **options):
     """Inject, and move every factor as training would."""
-    plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), 4, None)
+    plan = ckpd.decompose(model, ckpd.calibrate(model, [x]), 4, None, method=method)
     ckpd.inject(model, plan, **options)
     for parameter in ckpd.adapter_parameters(model):
         parameter.data += scale * torch.randn_like(parameter)

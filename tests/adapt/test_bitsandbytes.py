@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import ckpd_fast as ckpd
 from ckpd_fast.adapt import find_layers
-from ckpd_fast.adapt._bitsandbytes import keeping_layout
+from ckpd_fast.adapt.layers.bitsandbytes import keeping_layout
 from tests.adapt.oracle import assert_unchanged, checkpoint, distance, outputs, snapshot, train, trained
 
 bnb = pytest.importorskip("bitsandbytes")
@@ -75,7 +75,8 @@ def test_outputs_and_gradients_are_those_of_the_unpacked_model(load, base, metho
         found.append([result.logits.detach(), *(parameter.grad for parameter in ckpd.adapter_parameters(each))])
     assert all(distance(ours, exact.double()) < 1e-4 for ours, exact in zip(*found, strict=True))
     # No layer holds a floating-point matrix of its weight's size.
-    assert max(x.numel() for x in model.model.layers.buffers()) <= 4 * 192
+    held = (*model.model.layers.buffers(), *model.model.layers.parameters())
+    assert max(x.numel() for x in held if x.is_floating_point()) <= 4 * 192
     with ckpd.disabled(model):
         assert outputs(model, IDS).equal(start)
     ckpd.eject(model)
@@ -188,19 +189,37 @@ def test_trainer_trains_and_resumes(tmp_path, load):
     assert all(distance(outputs(each, IDS), expected) < 1e-4 for each in (resumed, loaded))
 
 
-def test_the_inference_layout_of_some_cpus_is_avoided(base):
-    config = BitsAndBytesConfig(load_in_4bit=True)
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("saved_first", [False, True])
+def test_the_inference_layout_of_some_cpus_is_undone_and_avoided(base, nested, saved_first):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=nested)
     model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
-    layers = [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit)]
-    for module in layers:
-        module.support_avx512bf16_for_cpu = True
-    before = [module.weight.data.clone() for module in layers]
+    layers = [layer for layer in find_layers(model).values() if layer.packed]
+    for layer in layers:
+        layer.owner.support_avx512bf16_for_cpu = True
+    before = [(layer.parameter.data.clone(), layer.weight.double()) for layer in layers]
     plan = ckpd.decompose(model, ckpd.calibrate(model, [IDS]), 4, 1)
-    assert all(module.support_avx512bf16_for_cpu for module in layers)
-    for module in layers[::2]:
-        module.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(
-            module.weight.data, module.weight.quant_state
-        )
+    assert all(layer.owner.support_avx512bf16_for_cpu for layer in layers)
+    for weight in (layer.parameter for layer in layers[::2]):
+        weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    if saved_first:
+        model.state_dict()
     ckpd.inject(model, plan)
     outputs(model, IDS)
-    assert all(module.weight.data.equal(packed) for module, packed in zip(layers, before, strict=True))
+    for layer, (packed, weight) in zip(layers, before, strict=True):
+        # That layout rounds the scales to bfloat16.
+        assert layer.parameter.data.equal(packed) and distance(layer.weight, weight) < 1e-2
+
+
+def test_save_pretrained_keeps_the_training(tmp_path, load):
+    model = load()
+    trained(model, IDS, 0.05, freeze=True)
+    expected = outputs(model, IDS).double()
+    assert distance(outputs(load(), IDS), expected) > 0.05
+    model.save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu").train()
+    assert distance(outputs(again, IDS), expected) < 1e-4
+    # Weights that are saved over it later must not get that adapter.
+    ckpd.eject(model)
+    model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("adapter_*"))

@@ -68,8 +68,7 @@ def test_a_folder_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="has no adapters"):
         ckpd.save_adapter(model, tmp_path)
     trained(model, x)
-    with pytest.raises(ValueError, match="already has adapters"):
-        ckpd.save_adapter(model, tmp_path), ckpd.load_adapter(model, tmp_path)
+    ckpd.save_adapter(model, tmp_path)
 
     def refused(other, message):
         before = snapshot(other)
@@ -86,13 +85,6 @@ def test_a_folder_that_does_not_fit_changes_nothing(tmp_path):
     refused(original, "adapter_model.safetensors is damaged")
     config.unlink()
     refused(original, "has no adapter_config.json")
-
-
-def test_saving_says_what_it_leaves_out(tmp_path):
-    model, ids = language_model("gpt2")
-    trained(model, ids)
-    with pytest.warns(UserWarning, match=r"wte.* are not saved"):
-        ckpd.save_adapter(model, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

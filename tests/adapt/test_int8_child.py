@@ -10,12 +10,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import ckpd_fast as ckpd
-from ckpd_fast.adapt._subclass import INT8, has_plain_forward, reclass
+from ckpd_fast.adapt.layers.subclass import INT8, has_plain_forward, reclass
 
 
 class PlusOne(nn.Module):
-    def forward(self, x, weight, bias, b=None, a=None):
-        return F.linear(x, weight if b is None else weight + b @ a, bias) + 1
+    def forward(self, x, weight, bias, b=None, a=None, start=None):
+        return F.linear(x, weight if b is None else weight + b @ a - torch.mm(*start), bias) + 1
 
 
 @pytest.mark.parametrize("dropout", [0.0, 1e-9])

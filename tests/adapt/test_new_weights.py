@@ -14,7 +14,7 @@ from tests.adapt.oracle import assert_unchanged, checkpoint, mlp, outputs, snaps
 
 IDS = torch.arange(60).view(5, 12) * 7 % 33 + 1
 OLD_IDS = IDS % 29 + 1
-NEW = {"freeze": True, "train": "new"}
+NEW = {"freeze": True}
 
 
 def resized(folder):
@@ -86,9 +86,9 @@ def test_disabled_copied_and_ejected(tmp_path, make):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-def test_freeze_alone_trains_only_the_adapters_and_new_weights_still_travel(tmp_path, make):
+def test_new_weights_that_are_told_not_to_train_still_travel(tmp_path, make):
     (model, ids), (loaded, _) = make(), make()
-    plan = trained(model, ids, freeze=True)
+    plan = trained(model, ids, freeze=True, train=[])
     assert not trainable(model) and len(ckpd.adapter_parameters(model)) == 2 * len(plan.selected)
     ckpd.save_adapter(model, tmp_path)
     ckpd.load_adapter(loaded, tmp_path)
@@ -131,7 +131,6 @@ def test_tying_again_and_offloading_keep_the_training(make):
         torch.testing.assert_close(outputs(model, ids), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:train. found no new head")
 def test_only_a_head_that_the_checkpoint_lacks_is_new(tmp_path):
     masked = checkpoint(tmp_path / "masked", "bert", "AutoModelForMaskedLM")
     tuned = checkpoint(tmp_path / "tuned", "bert", "AutoModelForSequenceClassification")
@@ -155,10 +154,9 @@ def test_only_a_head_that_the_checkpoint_lacks_is_new(tmp_path):
 def test_tokens_of_a_model_that_is_not_frozen_travel(tmp_path):
     folder = checkpoint(tmp_path / "base", "llama")
     model, loaded = resized(folder), AutoModelForCausalLM.from_pretrained(folder)
-    trained(model, IDS)
+    trained(model, IDS, train=[])
     model.lm_head.weight.data += 0.1 * torch.randn(34, 16)
-    with pytest.warns(UserWarning, match="not saved"):
-        ckpd.save_adapter(model, tmp_path)
+    ckpd.save_adapter(model, tmp_path)
     ckpd.load_adapter(loaded, tmp_path)
     torch.testing.assert_close(outputs(loaded, IDS), outputs(model, IDS), rtol=0, atol=1e-4)
 
@@ -172,12 +170,12 @@ class OwnHead(nn.Module):
         return self.head(self.body(ids).last_hidden_state.mean(1))
 
 
-@pytest.mark.parametrize("patterns", [None, ["head"]])
+@pytest.mark.parametrize("patterns", [None, [], ["head"]])
 def test_a_head_of_ones_own_travels_with_its_running_statistics(tmp_path, patterns):
     folder = checkpoint(tmp_path / "base", "llama")
     model, loaded = OwnHead(folder), OwnHead(folder).eval()
     trained(model, OLD_IDS, freeze=True, train=patterns)
-    assert len(trainable(model)) == (4 if patterns else 0)
+    assert len(trainable(model)) == (0 if patterns == [] else 4)
     train(model, OLD_IDS)
     ckpd.save_adapter(model.eval(), tmp_path)
     ckpd.load_adapter(loaded, tmp_path, freeze=True)
@@ -191,6 +189,21 @@ def test_a_new_head_of_timm_trains():
     model = timm.create_model("test_vit", num_classes=5, depth=1, img_size=32)
     trained(model, torch.randn(2, 3, 32, 32), **NEW)
     assert trainable(model) == {"head.weight", "head.bias"}
+
+
+def test_a_head_that_pytorch_has_just_initialised_trains_and_travels(tmp_path):
+    body, x = mlp(), torch.randn(20, 12)
+    for parameter in body.parameters():
+        parameter.data.normal_(std=0.3)
+    model, loaded = (nn.Sequential(copy.deepcopy(body), nn.Linear(10, 3)) for _ in range(2))
+    trained(model, x, freeze=True)
+    assert trainable(model) == {"1.weight", "1.bias"}
+    ckpd.save_adapter(model, tmp_path)
+    ckpd.load_adapter(loaded, tmp_path)
+    torch.testing.assert_close(loaded(x), model(x))
+    with pytest.warns(UserWarning, match="found no new head"):
+        trained(body, x, freeze=True, train="new")
+    assert not trainable(body)
 
 
 def test_a_weight_that_did_not_travel_is_named(tmp_path):

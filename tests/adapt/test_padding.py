@@ -1,7 +1,5 @@
 """Padded batches give the statistics of their sequences alone, or an error that points to `mask=`."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -11,6 +9,7 @@ from tests.adapt.oracle import covariance, distance, language_model
 
 LENGTHS = (5, 2, 3)
 KEEP = torch.arange(5) < torch.tensor(LENGTHS)[:, None]
+SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 
 
 def assert_same(found, expected):
@@ -98,8 +97,7 @@ def test_a_product_that_cannot_be_followed_is_named(product):
 def bert(**options):
     from transformers import BertConfig, BertForSequenceClassification
 
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
-    return BertForSequenceClassification(BertConfig(vocab_size=30, **sizes, **options))
+    return BertForSequenceClassification(BertConfig(vocab_size=30, **SIZES, **options))
 
 
 @pytest.mark.filterwarnings("error")
@@ -122,20 +120,85 @@ class Routed(nn.Module):
         return self.gate(chosen) * self.up(chosen)
 
 
-def test_layers_that_no_mask_fits_are_named_once():
+def test_layers_that_no_mask_fits_are_refused():
     model, batch = Routed(), {"x": torch.randn(3, 5, 6), "attention_mask": KEEP}
-    with pytest.warns(UserWarning, match="no padding mask fits the input of 'gate', 'up', so") as caught:
-        ckpd.calibrate(model, [batch, batch])
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        ckpd.calibrate(model, [batch | {"attention_mask": torch.ones(3, 5)}])
-        ckpd.calibrate(model, [batch], mask=lambda _: {"shared": KEEP, "*": None})
+    with pytest.raises(ValueError, match=r"no padding mask fits the input of 'gate', 'up', so.*mask="):
+        ckpd.calibrate(model, [batch])
+    ckpd.calibrate(model, [batch | {"attention_mask": torch.ones(3, 5)}])
+    ckpd.calibrate(model, [batch], mask=lambda _: {"shared": KEEP, "*": None})
 
 
-def test_switchs_experts_are_named():
-    from transformers import SwitchTransformersConfig, SwitchTransformersEncoderModel
+def test_switchs_experts_and_wav2vec2s_frames_are_refused():
+    import transformers
 
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "num_sparse_encoder_layers": 1}
-    model = SwitchTransformersEncoderModel(SwitchTransformersConfig(vocab_size=30, num_experts=2, **sizes))
-    with pytest.warns(UserWarning, match=r"no padding mask fits the input of .*experts\.expert_\d\.wi"):
-        ckpd.calibrate(model, [{"input_ids": torch.randint(1, 30, (3, 5)), "attention_mask": KEEP.long()}])
+    switch = transformers.SwitchTransformersConfig(vocab_size=30, num_experts=2, **sizes)
+    with pytest.raises(ValueError, match=r"experts\.expert_\d\.wi.*mask="):
+        batch = {"input_ids": torch.randint(1, 30, (3, 5)), "attention_mask": KEEP.long()}
+        ckpd.calibrate(transformers.SwitchTransformersEncoderModel(switch), [batch])
+    convolutions = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+    with pytest.raises(ValueError, match="mask="):
+        batch = {"input_values": torch.randn(3, 40), "attention_mask": KEEP.repeat_interleave(8, 1).long()}
+        ckpd.calibrate(transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SIZES, **convolutions)), [batch])
+
+
+def test_longformers_turned_sequences_keep_their_mask():
+    from transformers import LongformerConfig, LongformerModel
+
+    model = LongformerModel(LongformerConfig(vocab_size=30, attention_window=4, **SIZES))
+    ids, keep = torch.randint(3, 30, (2, 8)), torch.arange(8) < torch.tensor([[8], [4]])
+    alone = ckpd.calibrate(model, [ids[:1], ids[1:, :4]])
+    assert_same(ckpd.calibrate(model, [{"input_ids": ids, "attention_mask": keep.long()}]), alone)
+
+
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: {"input_ids": ids}, lambda ids: (ids, torch.zeros(3))])
+def test_ids_that_are_padded_without_a_mask(form):
+    ids = torch.randint(1, 30, (3, 5)) * KEEP
+    alone = [row[None, :length] for row, length in zip(ids, LENGTHS, strict=True)]
+    assert_same(ckpd.calibrate(model := bert(), [form(ids)]), ckpd.calibrate(model, alone))
+    own = nn.Sequential(nn.Embedding(30, 8, padding_idx=0), nn.Linear(8, 8), nn.Linear(8, 8))
+    assert_same(ckpd.calibrate(own, [ids]), ckpd.calibrate(own, alone))
+
+
+def test_one_closing_token_that_is_also_the_padding_counts():
+    model, ids = bert(eos_token_id=0), torch.randint(1, 30, (3, 5)).index_fill(1, torch.tensor([4]), 0)
+    assert_same(ckpd.calibrate(model, [ids]), ckpd.calibrate(model, [ids], mask=lambda _: None))
+
+
+class Keywords(nn.Linear):
+    def forward(self, x, **_):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"mask": KEEP},
+        {"padding": ~KEEP},
+        {"attn_mask": KEEP.float().log()},
+        {"attention_mask": KEEP[:, None, :, None] & KEEP[:, None, None]},
+        {"lengths": torch.tensor(LENGTHS)},
+    ],
+    ids=lambda given: next(iter(given)),
+)
+def test_padding_under_a_name_that_is_not_understood_is_refused(given):
+    model, batch = Keywords(6, 6), {"x": torch.randn(3, 5, 6)}
+    with pytest.raises(ValueError, match="mask="):
+        ckpd.calibrate(model, [batch | given])
+    found = ckpd.calibrate(model, [batch | given], mask=lambda _: KEEP).covariance[""]
+    assert distance(found, covariance(batch["x"][KEEP], 3)) < 1e-5
+    assert ckpd.calibrate(model, [batch | {key: torch.ones_like(x) for key, x in given.items()}]).rows[""] == 15
+
+
+def test_an_image_tower_beside_padded_text():
+    from transformers import CLIPConfig, CLIPModel
+
+    text, vision = SIZES | {"vocab_size": 30}, SIZES | {"image_size": 12, "patch_size": 4}
+    model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=8))
+    batch = {
+        "input_ids": torch.randint(3, 30, (3, 5)),
+        "attention_mask": KEEP,
+        "pixel_values": torch.randn(3, 3, 12, 12),
+    }
+    rows = ckpd.calibrate(model, [batch]).rows
+    assert [rows[f"{tower}_model.encoder.layers.0.mlp.fc1"] for tower in ("text", "vision")] == [sum(LENGTHS), 30]

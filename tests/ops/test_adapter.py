@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import ckpd_fast as ckpd
 from ckpd_fast import ops
 from ckpd_fast.ops import gemm
 from ckpd_fast.ops.probe import relative_error
@@ -79,22 +78,15 @@ def test_triton_over_shapes_strides_and_dtypes(triton_device, case):
 
 
 @pytest.mark.parametrize("natively", [False, True])
-def test_few_tokens_in_bfloat16_follow_a_weight_that_changes(monkeypatch, natively):
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_a_bfloat16_weight_beside_float32_factors(monkeypatch, natively, tokens):
     monkeypatch.setitem(gemm._NATIVE_HALVES, torch.bfloat16, natively)
-    x, weight, b, a, _ = layer(3, 40, 48, 4)
-    model = torch.nn.Sequential(torch.nn.Linear(48, 40, bias=False))
-    ckpd.inject(model, ckpd.Plan({}, ["0"], {"0": (b, a)}))
-    casts = []
-    for expected in (weight, weight, -weight):
-        if not casts or expected is not weight:
-            model.load_state_dict({"0.weight": expected})
-        with torch.autocast("cpu"):
-            assert relative_error(model(x), x @ expected.T) < 2e-2
-        casts.append(model[0].weight_adapter._halved)
-    assert casts[0] is casts[1] and bool(casts[0]) == natively
-    model[0].weight_adapter.frozen.zero_()
-    with torch.autocast("cpu"):
-        assert relative_error(model(x), x @ (b @ a).T) < 2e-2
+    x, weight, b, a, bias = layer(tokens, 40, 48, 4)
+    x, weight, bias = x.bfloat16(), weight.bfloat16(), bias.bfloat16()
+    found = results(lambda x, b, a: ops.adapter_linear(x, weight, b, a, bias), [x, b, a])
+    exact = results(lambda x, b, a: textbook(x, weight.double(), b, a, bias.double()), [x, b, a], torch.float64)
+    assert [y.dtype for y in found] == [x.dtype, x.dtype, b.dtype, a.dtype]
+    assert max(map(relative_error, found, exact)) < 2e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,29 +1,29 @@
 """Calibration: one streaming forward pass that gathers each linear layer's input statistics."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckpd_fast import runtime
-from ckpd_fast.adapt import _distributed
-from ckpd_fast.adapt._arguments import check_choice
-from ckpd_fast.adapt._fingerprint import fingerprint
-from ckpd_fast.adapt._inject import refuse_injected
-from ckpd_fast.adapt._layers import Layer, refuse_named
-from ckpd_fast.adapt._statistics import UNREACHED, Statistics
 from ckpd_fast.adapt.calibration.choice import choose
 from ckpd_fast.adapt.calibration.few_rows import Covariances, is_rows, joined
 from ckpd_fast.adapt.calibration.model_call import Batch, Caller
 from ckpd_fast.adapt.calibration.moments import from_sums
+from ckpd_fast.adapt.calibration.needs import NEEDS
 from ckpd_fast.adapt.calibration.observer import Observer
 from ckpd_fast.adapt.calibration.packed import watching_packed
 from ckpd_fast.adapt.calibration.padding import Mask
-from ckpd_fast.adapt.calibration.sums import MOMENTS, Key, Sums
-from ckpd_fast.adapt.calibration.undisturbed import undisturbed
-from ckpd_fast.adapt.decomposition.methods import decomposing
+from ckpd_fast.adapt.calibration.restoring import undisturbed
+from ckpd_fast.adapt.calibration.statistics import UNREACHED, Statistics
+from ckpd_fast.adapt.calibration.sums import MOMENTS, Key, Sums, reduce_sums
+from ckpd_fast.adapt.layers.arguments import check_choice, check_type
+from ckpd_fast.adapt.layers.find import Layer, refuse_named
+from ckpd_fast.adapt.layers.fingerprint import fingerprint
+from ckpd_fast.adapt.layers.sharding import is_sharded, reshard
+from ckpd_fast.adapt.layers.subclass import refuse_injected
 
 
 def calibrate(
@@ -47,14 +47,15 @@ def calibrate(
 
     Args:
         batches: Tensors, `(input, label)` pairs or keyword dicts, moved to the model's device one at a time. Rows
-            that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out. A warning names
-            the layers that no mask fits.
+            that a dict's `*attention_mask` or `*key_padding_mask` marks as padding are left out. Padding that
+            cannot be left out is refused.
         layers: Glob patterns over module names. By default, every linear layer but a language model's last.
         scaling: `"paper"`, or `"max"` to divide each image's rows by the absolute value of their maximum, as PEFT does.
         method: The method that `decompose` will use. `"asvd"` also gathers the mean of |X|, and for one of your own
             every layer keeps its C.
         batch_dim: The input dimension that counts images: 1 for sequence-first inputs.
         distributed: Add up the statistics of all ranks. Each passes its own shard of `batches`, which may be empty.
+            A model that FSDP2 has sharded is always calibrated so, and each rank then needs a batch.
         forward: `forward(model, batch)` runs the model, for batches of any form. They are then not moved.
         mask: `mask(batch)` gives (images, tokens), true for the tokens that count, in place of the batch's own masks.
             For a model with several sequences it gives a dict from glob patterns over layer names to such masks.
@@ -68,9 +69,12 @@ def calibrate(
         >>> stats.images, tuple(stats.covariance["0"].shape)
         (64, (16, 16))
     """
+    check_type("model", model, nn.Module)
+    sharded = is_sharded(model)
+    distributed = distributed or sharded
     with runtime.failing_together(distributed):
         check_choice("scaling", scaling, ("paper", "max"))
-        how = decomposing(method)
+        how = NEEDS.find("method", method)
         if batch_dim not in (0, 1):
             raise ValueError(f"batch_dim: expected 0 or 1, got {batch_dim!r}")
         if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
@@ -78,16 +82,19 @@ def calibrate(
                 f"batches: expected an iterable of batches, got a {type(batches).__name__}; put it in a list"
             )
         refuse_injected(model)
+        reshard(model)
         watched, named, skipped = choose(model, layers, convolutions)
         sums = Sums(scaling == "max", how.magnitudes, how.covariances, few_rows=how.few_rows and not distributed)
         with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
             caller = Caller(_unwrapped(model), batch_dim, forward, mask)
-            images, unfollowed = _observe(map(caller.batch, batches), watched, sums, explicit=mask is not None)
+            prepared = map(caller.batch, batches)
+            images, unfollowed = _observe(_in_step(prepared) if sharded else prepared, watched, sums, mask is not None)
+            reshard(model)
 
     with torch.inference_mode(False), torch.no_grad():
         totals = sums.totals
         if distributed:
-            totals, images = _distributed.reduce_sums(totals, images, watched)
+            totals, images = reduce_sums(totals, images, watched)
             unfollowed = {name: why for part in runtime.gather(unfollowed) for name, why in part.items()}
         if images == 0:
             raise ValueError("batches: there are no images")
@@ -107,7 +114,7 @@ def calibrate(
         scaling=scaling,
         covariance=Covariances(held) if any(map(is_rows, held.values())) else held,
         cross=fields["cross"],
-        mean_square={name: total / watched[name].weight.shape[1] for name, total in fields["mean_square"].items()},
+        mean_square={name: total / watched[name].shape[1] for name, total in fields["mean_square"].items()},
         magnitude=fields["magnitude"],
         fingerprints={name: fingerprint(watched[name].weight) for name in fields["cross"]},
         named=named,
@@ -121,6 +128,18 @@ def calibrate(
 def _unwrapped(model: nn.Module) -> nn.Module:
     """DDP's forward pass waits for the other ranks, whose shards may be shorter. DataParallel's runs on copies."""
     return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def _in_step(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """A sharded model runs on all ranks or on none, so a rank that has run out repeats its last batch, unobserved."""
+    last = None
+    while any(states := runtime.gather((batch := next(batches, None)) is not None)):
+        if last is None and not all(states):
+            raise ValueError("batches: a rank has none, and a sharded model needs one on each")
+        if batch is not None:
+            yield (last := batch)
+        elif last is not None:
+            last.run()
 
 
 def _observe(
@@ -138,6 +157,7 @@ def _observe(
             images += batch.images
             if explicit and batch.padding and not batch.padding.used:
                 raise ValueError("mask: its shape is not the (images, tokens) of any layer's input")
+            batch.padding.refuse_unmasked(batch.images)
     return images, observer.unfollowed
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from ckpd_fast.adapt._layers import UNWATCHED_CONVOLUTION, Layer, find_layers, find_obstacles, match, refuse_named
-from ckpd_fast.adapt.extras.new_weights import new_heads
+from ckpd_fast.adapt.layers.find import UNWATCHED_CONVOLUTION, Layer, find_layers, find_obstacles, match, refuse_named
+from ckpd_fast.adapt.layers.new_weights import new_heads
 
 
 def choose(

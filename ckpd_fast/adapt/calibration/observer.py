@@ -17,30 +17,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ckpd_fast import ops
-from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt.calibration.rounded import ran_in_int8
 from ckpd_fast.adapt.calibration.sums import Sums, version_of
+from ckpd_fast.adapt.layers.find import Layer
+from ckpd_fast.adapt.layers.sharding import is_shard
 from ckpd_fast.ops.gemm import linear
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__, torch.mv, Tensor.mv)
 _ADDMMS = (torch.addmm, Tensor.addmm)
 _PRODUCTS = {
-    "matmul",
-    "rmatmul",
-    "mm",
-    "bmm",
-    "mv",
-    "addmm",
-    "addmv",
-    "addbmm",
-    "baddbmm",
-    "einsum",
-    "tensordot",
-    "inner",
-    "conv1d",
-    "conv2d",
-    "linalg_multi_dot",
-    "linalg_matmul",
+    *("matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm", "einsum", "tensordot", "inner"),
+    *("conv1d", "conv2d", "linalg_multi_dot", "linalg_matmul"),
 }
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
@@ -59,18 +46,26 @@ def _pair(value: Any) -> tuple[int, ...]:
 class Observer(TorchFunctionMode):
     def __init__(self, layers: Mapping[str, Layer], sums: Sums) -> None:
         super().__init__()
-        self._weights = {name: layer.weight for name, layer in layers.items()}
-        self._names = {layer.parameter.data_ptr(): name for name, layer in layers.items()}
-        self._kernels = {id(layer.parameter): name for name, layer in layers.items() if layer.convolves}
+        self._layers, self._sharded = layers, any(is_shard(layer.parameter) for layer in layers.values())
+        self._find_weights()
         self._sums = sums
         self._in_parts: dict[str, tuple[weakref.ref[Tensor], int, set[int]]] = {}
         self.unfollowed: dict[str, str] = {}
         """Why the statistics of a layer are incomplete."""
 
+    def _find_weights(self) -> None:
+        """A sharded model has a layer's weight only while its block runs, each time at another address."""
+        layers = {name: layer for name, layer in self._layers.items() if not is_shard(layer.parameter)}
+        self._weights = {name: layer.weight for name, layer in layers.items()}
+        self._names = {layer.parameter.data_ptr(): name for name, layer in layers.items()}
+        self._kernels = {id(layer.parameter): name for name, layer in layers.items() if layer.convolves}
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, multiplies = kwargs or {}, getattr(func, "__name__", "").strip("_") in _PRODUCTS
+        if self._sharded and (multiplies or func in (F.linear, F.multi_head_attention_forward)):
+            self._find_weights()
         if func is F.linear:
             return self._linear(*_linear_operands(*args, **kwargs))
         if func is ops.int8_linear:
@@ -86,7 +81,7 @@ class Observer(TorchFunctionMode):
                 return self._linear(left, right.T, *bias)
             if left.ndim == 2 and self._name_of(left) is not None and not bias:
                 return self._linear(right, left) if right.ndim == 1 else self._linear(right.mT, left).mT.contiguous()
-        if getattr(func, "__name__", "").strip("_") in _PRODUCTS:
+        if multiplies:
             for operand in tree_leaves((args, kwargs)):
                 plain = type(operand) in (Tensor, torch.nn.Parameter) and operand.layout == torch.strided
                 if plain and not operand.is_nested and (name := self._names.get(operand.data_ptr())) is not None:

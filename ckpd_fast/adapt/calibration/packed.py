@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ckpd_fast.adapt._layers import Layer
 from ckpd_fast.adapt.calibration.sums import Sums
+from ckpd_fast.adapt.layers.find import Layer
 from ckpd_fast.ops.gemm import linear
 
 

@@ -1,15 +1,19 @@
 """Running sums over the inputs of linear layers. Nothing here waits for the device."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ckpd_fast.adapt.calibration.few_rows import are_few, joined
 from ckpd_fast.adapt.calibration.model_call import Batch
 from ckpd_fast.adapt.calibration.moments import Moments, measure, to_sums
 from ckpd_fast.adapt.calibration.rounded import accumulate_rounded
+from ckpd_fast.adapt.layers.find import Layer
 from ckpd_fast.ops.covariance import accumulate_covariance, accumulate_cross
+from ckpd_fast.runtime import gather
 
 Key = tuple[str, tuple[str, ...]]
 """A field of `Statistics` or `MOMENTS`, and the layers that the sum counts towards."""
@@ -128,3 +132,16 @@ class Sums:
             return {}
         sums = torch.linalg.vector_norm(rows, 1, dim=-2, dtype=torch.float32).reshape(-1, rows.shape[-1])
         return {"magnitude": (sums if scale is None else sums * scale[:, None]).sum(0)}
+
+
+def reduce_sums(totals: dict[Key, Tensor], images: int, layers: Mapping[str, Layer]) -> tuple[dict[Key, Tensor], int]:
+    """Every rank's sums and image counts added up. A rank may lack some sums, or all of them."""
+    reports = gather((images, {key: tuple(total.shape) for key, total in totals.items()}))
+    shapes = {key: shape for _, report in reports for key, shape in report.items()}
+    reduced = {}
+    for key, shape in shapes.items():
+        device, dtype = layers[key[1][0]].parameter.device, torch.float64 if key[0] == MOMENTS else torch.float32
+        reduced[key] = totals[key] if key in totals else torch.zeros(shape, dtype=dtype, device=device)
+    for work in [dist.all_reduce(total, async_op=True) for total in reduced.values()]:
+        work.wait()
+    return reduced, sum(count for count, _ in reports)

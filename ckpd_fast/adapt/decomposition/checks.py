@@ -5,15 +5,16 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from ckpd_fast.adapt._arguments import check_choice, check_count, check_type, listing
-from ckpd_fast.adapt._fingerprint import fingerprint, mismatch
-from ckpd_fast.adapt._inject import refuse_injected
-from ckpd_fast.adapt._layers import UNWATCHED_CONVOLUTION, Layer, find_layers, look_up, match, refuse_named
-from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt.calibration.few_rows import as_held
+from ckpd_fast.adapt.calibration.needs import NEEDS
+from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition.methods import Method, decomposing
 from ckpd_fast.adapt.decomposition.scores import Score
-from ckpd_fast.adapt.decomposition.site import factor_dtype
+from ckpd_fast.adapt.layers.adapter import factor_dtype
+from ckpd_fast.adapt.layers.arguments import check_choice, check_count, check_type, listing
+from ckpd_fast.adapt.layers.find import UNWATCHED_CONVOLUTION, Layer, find_layers, look_up, match, refuse_named
+from ckpd_fast.adapt.layers.fingerprint import fingerprint, mismatch
+from ckpd_fast.adapt.layers.subclass import refuse_injected, refuse_peft
 from ckpd_fast.runtime import download
 
 
@@ -24,7 +25,8 @@ def find_method(method: str, mode: str, stats: Statistics) -> Method:
     check_choice("mode", mode, ("kpm", "ipm"))
     if mode == "ipm" and not how.matrix:
         raise ValueError(f'mode: "ipm" needs a method that splits off components, which {method!r} does not')
-    if (how.magnitudes and not stats.magnitude) or (how.covariances and stats.cross):
+    needs = NEEDS.find("method", method)
+    if (needs.magnitudes and not stats.magnitude) or (needs.covariances and stats.cross):
         raise ValueError(f'stats: method="{method}" needs statistics from calibrate(..., method="{method}")')
     return how
 
@@ -47,7 +49,8 @@ def find_candidates(model: nn.Module, stats: Statistics, rank: int) -> tuple[dic
     """The calibrated layers that are large enough for `rank`, and why each other layer is left out."""
     layers = look_up("stats", model, stats.layers)
     refuse_injected(model)
-    sides = {name: min(layer.weight.shape) for name, layer in layers.items()}
+    refuse_peft(model)
+    sides = {name: min(layer.shape) for name, layer in layers.items()}
     check_count("rank", rank, max(sides.values()), f"the largest short side among {listing(layers, 4)}")
     small = {name: f"rank {rank} is above its short side, {side}" for name, side in sides.items() if side < rank}
     refuse_named("rank", stats.named, small)

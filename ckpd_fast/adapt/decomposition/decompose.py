@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from ckpd_fast.adapt._plan import Plan
-from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition import checks
 from ckpd_fast.adapt.decomposition.methods import Method
+from ckpd_fast.adapt.decomposition.plan import Plan
 from ckpd_fast.adapt.decomposition.scores import SCORES, spread_ranks
 from ckpd_fast.adapt.decomposition.site import Site
 from ckpd_fast.adapt.decomposition.sites import Sites
 from ckpd_fast.adapt.decomposition.solver import Pair, Solver
+from ckpd_fast.adapt.layers.sharding import is_sharded
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD
 from ckpd_fast.runtime import failing_together
 
@@ -73,7 +74,9 @@ def decompose(
         if how.needs_new:
             checks.check_new(method, new, layers)
     sites = Sites(layers, stats, damping, seed, new)
-    solver = Solver(sites, SVD.pick("auto", *sites.outlines.values()), mode == "ipm", int(memory_budget), distributed)
+    # Gathering a sharded weight takes every rank, so there they all solve every layer.
+    divided = distributed and not is_sharded(model)
+    solver = Solver(sites, SVD.pick("auto", *sites.outlines.values()), mode == "ipm", int(memory_budget), divided)
 
     # Spectra: Σ of every W Ĉ. A layer that is sure to be chosen at this rank gets its factors from the same solve.
     sure = eligible if how.matrix is Site.weighted and count == len(eligible) and not adaptive_rank else []

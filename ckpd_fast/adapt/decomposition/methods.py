@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckpd_fast.adapt.calibration.needs import NEEDS, Needs
 from ckpd_fast.adapt.decomposition.contrast import contrast
-from ckpd_fast.adapt.decomposition.site import Site, factor_dtype, ridge
+from ckpd_fast.adapt.decomposition.site import Site, ridge
+from ckpd_fast.adapt.layers.adapter import factor_dtype
 from ckpd_fast.registry import Registry
 
 Factors = Callable[[Site, int], tuple[Tensor, Tensor]]
@@ -21,12 +23,6 @@ class Method:
     """M, (d_out, d_in), whose smallest components are split off, in one batch for all layers."""
     factors: Factors | None = None
     """B and A of a given rank, for a method that finds them itself."""
-    magnitudes: bool = False
-    """Whether calibration also gathers the mean of |X|."""
-    covariances: bool = False
-    """Whether calibration keeps C for wide layers too, where W C would be less work."""
-    few_rows: bool = False
-    """Whether calibration may hold a wide layer's rows in place of its C, while they are few."""
     needs_new: bool = False
     """Whether it needs the statistics of the new images too."""
     contrasts: bool = False
@@ -63,9 +59,9 @@ METHODS = Registry(
         "freeze": Method(),
         "full": Method(unfreezes=True),
         "svd": Method(matrix=lambda site: site.weight),
-        "asvd": Method(matrix=_activation_scaled, magnitudes=True),
+        "asvd": Method(matrix=_activation_scaled),
         "lora": Method(factors=_lora),
-        "contrast": Method(factors=contrast, covariances=True, few_rows=True, needs_new=True, contrasts=True),
+        "contrast": Method(factors=contrast, needs_new=True, contrasts=True),
     },
 )
 
@@ -81,11 +77,12 @@ def register_method(name: str, factors: Factors, *, replace: bool = False) -> No
         ...     return torch.zeros(d_out, rank), torch.eye(rank, d_in)
         >>> register_method("first-inputs", first_inputs, replace=True)
     """
-    METHODS.add(name, Method(factors=factors, covariances=True), replace)
+    METHODS.add(name, Method(factors=factors), replace)
+    NEEDS.add(name, Needs(covariances=True), replace=True)
 
 
 def decomposing(name: str) -> Method:
-    """The method that `calibrate` or `decompose` was given."""
+    """The method that `decompose` was given."""
     method = METHODS.find("method", name)
     if not method.adapters:
         raise ValueError(f"method: {name!r} has no adapters, so there is nothing to decompose")

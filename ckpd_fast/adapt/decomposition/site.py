@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._statistics import Statistics
 from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
+from ckpd_fast.adapt.calibration.statistics import Statistics
+from ckpd_fast.adapt.layers.adapter import factor_dtype
 from ckpd_fast.ops.gemm import linear
 from ckpd_fast.runtime import upload
 
@@ -68,10 +69,6 @@ def rows_and_ridge(site: Site) -> tuple[Tensor, Tensor] | None:
         return None
     rows = upload(held, site.weight.device).double()
     return rows, ridge(rows.square().sum() / rows.shape[1], site.damping)
-
-
-def factor_dtype(weight: Tensor) -> torch.dtype:
-    return torch.promote_types(weight.dtype, torch.float32)
 
 
 def ridge(mean: Tensor, damping: float) -> Tensor:

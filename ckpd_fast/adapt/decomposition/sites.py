@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ckpd_fast.adapt._layers import Layer
-from ckpd_fast.adapt._statistics import Statistics
+from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition.site import Site
+from ckpd_fast.adapt.layers.find import Layer
 
 
 class Sites:

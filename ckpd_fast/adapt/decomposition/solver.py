@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ckpd_fast.adapt import _distributed
+from ckpd_fast import runtime
 from ckpd_fast.adapt.decomposition.condensed import condensed
 from ckpd_fast.adapt.decomposition.methods import split
 from ckpd_fast.adapt.decomposition.site import Site
@@ -60,9 +60,15 @@ class Solver:
         return (b.cpu(), a.cpu()) if self.distributed else (b, a)
 
     def _each(self, names: Sequence[str], solve: Callable[[list[Site]], list[T]]) -> dict[str, T]:
-        weights, work = {name: self.sites.outlines[name] for name in names}, partial(self._in_batches, solve)
-        found = _distributed.divide(work, weights) if self.distributed and names else work(list(names))
-        return dict(zip(names, found, strict=True))
+        if not (self.distributed and names):
+            return dict(zip(names, self._in_batches(solve, list(names)), strict=True))
+        # Dealing from the largest down evens out the load.
+        dealt = sorted(names, key=lambda name: -self.sites.outlines[name].numel())
+        with runtime.failing_together(True):
+            share = dealt[runtime.rank() :: runtime.world_size()]
+            mine = dict(zip(share, self._in_batches(solve, share), strict=True))
+        results = {name: result for part in runtime.gather(mine) for name, result in part.items()}
+        return {name: results[name] for name in names}
 
     def _in_batches(self, solve: Callable[[list[Site]], list[T]], names: list[str]) -> list[T]:
         outlines = [self.sites.outlines[name] for name in names]

@@ -1,1 +1,0 @@
-"""What trains and travels beside the adapters: new heads, new tokens, and other whole weights."""

@@ -1,0 +1,1 @@
+"""A model's layers: finding them, reading their weights, and computing with an adapter."""
