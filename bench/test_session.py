@@ -69,10 +69,13 @@ def peer_scan_2d(u, delta, A, B, C, D, bias):
 
 @contextmanager
 def stock_pytorch():
-    def three_matmuls(self, x, bias, int8=None):
-        return reference.forward(x, self.frozen, self.b, self.a, bias)
+    def three_matmuls(self, b, a, start, x, weight, bias, int8):
+        # The peer's W' is formed once, so it pays for the adapter's rank alone.
+        if "remainder" not in vars(self):
+            self.remainder = weight if start is None else weight - start[0].float() @ start[1].float()
+        return reference.forward(x, self.remainder, b, a, bias)
 
-    with patch.object(ops, "selective_scan_2d", peer_scan_2d), patch.object(Adapter, "forward", three_matmuls):
+    with patch.object(ops, "selective_scan_2d", peer_scan_2d), patch.object(Adapter, "_linear", three_matmuls):
         yield
 
 

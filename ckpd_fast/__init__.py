@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from ckpd_fast.learner import Learner
     from ckpd_fast.mamba import patch_mamba, unpatch_mamba
+    from ckpd_fast.measure.profiling import profile
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,13 +42,14 @@ __all__ = [
     "merge",
     "ops",
     "patch_mamba",
+    "profile",
     "quantize",
     "save_adapter",
     "to_peft",
     "unpatch_mamba",
 ]
 
-_HOMES = {"Learner": "learner", "patch_mamba": "mamba", "unpatch_mamba": "mamba"}
+_HOMES = {"Learner": "learner", "patch_mamba": "mamba", "unpatch_mamba": "mamba", "profile": "measure.profiling"}
 
 
 def __getattr__(name: str) -> Any:

@@ -133,7 +133,7 @@ def _prepare(layer: Layer, adapter: Adapter, state: State, key: str, assign: boo
     state.update({prefix + name: x for name, x in given.items()} | ({} if weight is None else {key: weight}))
 
 
-def _prepare_table(owner: nn.Module, state: State, key: str) -> None:
+def _prepare_table(owner: Any, state: State, key: str) -> None:
     """A table without its `indices` holds the trained rows. The original ones stay, for `eject` and `disabled`."""
     rows, own, prefix = owner._modules[TOKENS], held(owner, "weight"), key.removesuffix("weight") + TOKENS
     if f"{prefix}.indices" not in state and getattr(state.get(key), "shape", None) == own.shape and not own.is_meta:

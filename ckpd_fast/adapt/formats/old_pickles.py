@@ -77,7 +77,9 @@ def _migrate(layer: Layer, old: Any) -> None:
         # W includes earlier training if the plan from `merge` was injected into its merged model.
         starts = [start, *(tuple(x.to(old.b) for x in pair) for pair in old.plan.factors.values())]
         fitting = [(b, a) for b, a in starts if (b.shape, a.shape) == (old.b.shape, old.a.shape)]
-        first = min(fitting, key=lambda pair: float((changed(old.frozen, *pair, None) - layer.weight).norm()))
+        first = min(
+            fitting, key=lambda pair: float((changed(old.frozen, pair[0], pair[1], None) - layer.weight).norm())
+        )
     if not all(map(torch.equal, first, start)):
         origin = *start, fingerprint(changed(layer.weight, start[0], start[1], first))
     new = Adapter(old.b, old.a, first if first[0].any() else None, None, old.dropout).train(old.training)
