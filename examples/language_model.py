@@ -56,7 +56,7 @@ def lora(model, layers, prose):
 METHODS = {"ckpd_fast": ours, "PEFT CorDA": corda, "PEFT LoRA": lora}
 
 
-def read_texts(steps):
+def read_texts(steps, modules=("calendar", "tarfile"), topic="types"):
     """Rows of tokens: code to train on, prose to calibrate on, and held-out rows of each."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL, model_max_length=10**9)
 
@@ -65,13 +65,13 @@ def read_texts(steps):
         whole = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH)
         return whole[torch.linspace(0, len(whole) - 1, count).long()]
 
-    def code(*modules):
-        return [Path(sysconfig.get_path("stdlib"), f"{name}.py").read_text("utf-8") for name in modules]
+    def code(*names):
+        return [Path(sysconfig.get_path("stdlib"), f"{name}.py").read_text("utf-8") for name in names]
 
     def prose(*names):
         return [" ".join(topics[name].split()) for name in names]
 
-    held_out = {"new": rows(code("calendar", "tarfile"), 12), "old": rows(prose("types"), 12)}
+    held_out = {"new": rows(code(*modules), 12), "old": rows(prose(topic), 12)}
     train = rows(code("argparse", "ast", "configparser", "shutil"), steps * BATCH)
     return train, rows(prose("execmodel", "objects", "comparisons"), 32), held_out
 

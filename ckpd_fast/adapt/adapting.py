@@ -13,6 +13,7 @@ from ckpd_fast.adapt.formats import checkpoints, folder, names
 from ckpd_fast.adapt.formats.save import contents_of
 from ckpd_fast.adapt.injection.choice import choose
 from ckpd_fast.adapt.injection.install import check_injectable, install, make_adapters
+from ckpd_fast.adapt.injection.peft_guard import keep_guarded
 from ckpd_fast.adapt.injection.removal import eject
 from ckpd_fast.adapt.layers.arguments import check_type, listing
 from ckpd_fast.adapt.layers.find import look_up
@@ -72,8 +73,8 @@ def to_peft(
     """Wrap the model in a `PeftModel` whose LoRA starts from the plan, as `get_peft_model` would. It needs peft.
 
     The outputs stay the same, and so do the base weights, which PEFT's checkpoints therefore fit. Where the plan's B is
-    not zero, the LoRA has twice its rank: one half learns against A₀, and the other against B₀. The other arguments
-    are those of `inject`.
+    not zero, the LoRA has twice its rank: one half learns against A₀, and the other against B₀. A guarded plan
+    keeps its guard. The other arguments are those of `inject`.
 
     Example:
         >>> import torch
@@ -98,4 +99,10 @@ def to_peft(
     contents.config["lora_dropout"] = dropout
     with tempfile.TemporaryDirectory() as path:
         folder.write(Path(path), contents)
-        return PeftModel.from_pretrained(model, path, is_trainable=True)
+        wrapped = PeftModel.from_pretrained(model, path, is_trainable=True)
+    for name, a in wrapped.named_parameters():
+        if name.endswith(ending := ".lora_A.default.weight"):
+            layer = names.from_key(name).removesuffix(ending)
+            if (guard := plan.guards.get(layer, plan.guards.get(f"{layer}.in_proj"))) is not None:
+                keep_guarded(a, guard.to(a.device))
+    return wrapped

@@ -26,17 +26,23 @@ def original(base, dtype):
 class Ours:
     save, merge, eject = (staticmethod(call) for call in (ckpd.save_adapter, ckpd.merge, ckpd.eject))
 
-    @staticmethod
-    def adapt(model, batches, resumed):
+    method = "ckpd"
+
+    @classmethod
+    def adapt(cls, model, batches, resumed):
         # A run that resumes need not find the same plan.
         stats = ckpd.calibrate(model, [-x if resumed else x for x in batches], scaling="max")
-        ckpd.inject(model, ckpd.decompose(model, stats, 4, None), freeze=True)
+        ckpd.inject(model, ckpd.decompose(model, stats, 4, None, method=cls.method), freeze=True)
         return model
 
     @staticmethod
     def load(model, folder):
         ckpd.load_adapter(model, folder)
         return model
+
+
+class Guarded(Ours):
+    method = "guarded"
 
 
 class Peft:
@@ -63,7 +69,7 @@ class Peft:
         model.base_model.disable_adapter_layers()
 
 
-LIBRARIES = {"ours": Ours, "PEFT": Peft}
+LIBRARIES = {"ours": Ours, "guarded": Guarded, "PEFT": Peft}
 
 
 def sgd(model):
@@ -167,7 +173,7 @@ def operations(stack, name, dtype, base, folder):
     if dist.is_initialized():
         dist.barrier()
     found["save"] = outputs(resumed, IMAGES)
-    for reader, each in LIBRARIES.items():
+    for reader, each in (("ours", Ours), ("PEFT", Peft)):
         found[f"load in {reader}"] = outputs(each.load(original(base, dtype), folder / "adapter"), IMAGES)
     for operation, each in (("merge", model), ("eject", resumed)):
         if name == "PEFT" and "FSDP2" in stack:

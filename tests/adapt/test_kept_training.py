@@ -58,10 +58,11 @@ def test_a_checkpoint_under_the_names_of_an_earlier_transformers_resumes(tmp_pat
 
 @pytest.mark.parametrize("scale", [0.1, 1e-4])
 @pytest.mark.parametrize("target", ["original", "merged"])
-def test_the_plan_from_merge_gives_the_trained_outputs(tmp_path, target, scale):
+@pytest.mark.parametrize("method", ["ckpd", "guarded"])
+def test_the_plan_from_merge_gives_the_trained_outputs(tmp_path, target, scale, method):
     model, x = mlp(), torch.randn(20, 12)
     original = copy.deepcopy(model)
-    trained(model, x, scale)
+    trained(model, x, scale, method)
     expected = model(x).detach()
     ckpd.merge(model).save(tmp_path / "plan")
     other = original if target == "original" else model
@@ -99,7 +100,7 @@ def test_an_update_that_bf16_rounds_away_is_reported_and_can_be_kept(remedy):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("method", ["ckpd", "lora"])
+@pytest.mark.parametrize("method", ["ckpd", "lora", "guarded"])
 def test_a_plain_model_that_is_loaded_after_inject_takes_effect(assign, method):
     model, other, x = mlp(), mlp(), torch.randn(20, 12)
     trained(model, x, method=method)
@@ -214,7 +215,7 @@ def test_resuming(tmp_path, dtype, route, onto):
     assert_unchanged(resumed, original)
 
 
-@pytest.mark.parametrize(("first", "second"), [("ckpd", "lora"), ("lora", "ckpd")])
+@pytest.mark.parametrize(("first", "second"), [("ckpd", "lora"), ("guarded", "ckpd"), ("lora", "guarded")])
 def test_the_adapters_keys_alone_resume_under_any_plan(first, second):
     model, x = mlp(), torch.randn(20, 12)
     resumed = copy.deepcopy(model)

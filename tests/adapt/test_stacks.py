@@ -24,7 +24,7 @@ RUNS = [
     for stack in stacks.ALONE | stacks.TOGETHER
     for library in stacks.LIBRARIES
     for dtype in DTYPES
-    if (stack, library) != ("FSDP2 from the start", "PEFT")
+    if (stack, library) != ("FSDP2 from the start", "PEFT") and (library, dtype) != ("guarded", "fp32")
 ]
 CELLS = [(*run, op) for run in RUNS for op in OPERATIONS if run[:2] != ("FSDP2", "PEFT") or op not in OPERATIONS[-2:]]
 
@@ -66,7 +66,7 @@ def test_cell(folder, stack, library, dtype, operation):
     effect = (one_process - untrained).float().norm()
     assert effect > 0.2 * untrained.float().norm()
     for found, refused in on_each_rank(folder, stack, library, dtype):
-        assert refused == ({"merge", "eject"} if (library, stack[:5]) == ("ours", "FSDP2") else set())
+        assert refused == ({"merge", "eject"} if library != "PEFT" and "FSDP2" in stack else set())
         if operation == "eject" and not refused:
             assert found[operation].equal(untrained)
         else:

@@ -17,6 +17,6 @@ class Needs:
 
 NEEDS = Registry(
     "method",
-    dict.fromkeys(("ckpd", "kpd", "svd", "lora"), Needs())
+    dict.fromkeys(("ckpd", "kpd", "svd", "lora", "guarded"), Needs())
     | {"asvd": Needs(magnitudes=True), "contrast": Needs(covariances=True, few_rows=True)},
 )

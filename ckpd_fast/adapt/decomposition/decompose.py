@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition import checks
+from ckpd_fast.adapt.decomposition.guard import guarded
 from ckpd_fast.adapt.decomposition.methods import Method
 from ckpd_fast.adapt.decomposition.plan import Plan
 from ckpd_fast.adapt.decomposition.scores import SCORES, spread_ranks
@@ -42,8 +43,9 @@ def decompose(
     Args:
         top_k: How many layers to adapt; None adapts every candidate. Not used when `select` is a list.
         method: Where the factors come from: `"ckpd"` (W Ĉ), `"svd"` (W), `"asvd"` (W scaled by the root of the mean
-            |X|) or `"lora"` (B = 0, A random). It may be one that you registered. Scores always come from W Ĉ,
-            so all methods adapt the same layers.
+            |X|), `"lora"` (B = 0, A random) or one that you registered. `"guarded"` is LoRA with A kept, at every step,
+            from the input directions that the calibration data uses most: choose it to train without rehearsal.
+            Scores always come from W Ĉ, so all methods adapt the same layers.
         select: `"asr"` or `"energy"` for the lowest scores, `"uniform"` for even spacing, a score that you
             registered, or a list of glob patterns.
         adaptive_rank: Share the parameters of the chosen adapters among them so that their scores are level.
@@ -93,7 +95,7 @@ def decompose(
 
     # Factors: B and A of the selected layers.
     factors = factors or _find_factors(solver, method, how, ranks)
-    return Plan(
+    plan = Plan(
         scores=scores,
         selected=selected,
         factors={name: _beside(sites.outlines[name], *factors[name]) for name in selected},
@@ -101,6 +103,7 @@ def decompose(
         spectra=spectra,
         fingerprints={name: fingerprints[name] for name in selected},
     )
+    return guarded(plan, sites) if how.guarded else plan
 
 
 def _find_spectra(solver: Solver, sure: Sequence[str], rank: int) -> tuple[dict[str, Tensor], dict[str, Pair]]:

@@ -23,6 +23,8 @@ class Method:
     """M, (d_out, d_in), whose smallest components are split off, in one batch for all layers."""
     factors: Factors | None = None
     """B and A of a given rank, for a method that finds them itself."""
+    guarded: bool = False
+    """Whether A, and every step of it, is kept from the input directions that old data uses most."""
     needs_new: bool = False
     """Whether it needs the statistics of the new images too."""
     contrasts: bool = False
@@ -61,6 +63,7 @@ METHODS = Registry(
         "svd": Method(matrix=lambda site: site.weight),
         "asvd": Method(matrix=_activation_scaled),
         "lora": Method(factors=_lora),
+        "guarded": Method(factors=_lora, guarded=True),
         "contrast": Method(factors=contrast, needs_new=True, contrasts=True),
     },
 )
