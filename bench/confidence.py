@@ -22,7 +22,9 @@ from ckpd_fast.config.loading import parse_value
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import image_files
 from ckpd_fast.inference import answers, confidence
-from ckpd_fast.learner import after_session, new_state
+from ckpd_fast.learner import new_state
+from ckpd_fast.training.request import Request
+from ckpd_fast.training.session import run_session
 
 RESULT = stored.RESULTS / "whole/confidence.json"
 LATER_SHOTS = 5
@@ -46,7 +48,7 @@ def measure(train, held_out, size, draw, options):
     state = new_state(options.preset, settings | {"seed": draw})
     for names, count in sessions:
         samples = [sample for name in names for sample in chance.sample(train[name], count)]
-        state = after_session(state, samples, callback=None, checkpoint=None, resume=False)
+        state = run_session(state, Request(samples))
 
     def scores(samples):
         features = answers.features(state, samples).to(state.device)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
+from ckpd_fast import limits
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -20,6 +22,12 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
+MARK = "Written by ckpd_fast"
+"""Stands in the metadata of our plots."""
+MISTAKES_HEADER = "\ufeffpath,label,predicted\n"
+"""Without the byte-order mark, Excel garbles accents."""
+# Our pages are known by their titles.
+_MARKS = (MARK.encode(), b"<title>Confused classes</title>", b"<title>ckpd_fast: ")
 _DRAFTS = ".ckpd-drafts"
 
 
@@ -64,6 +72,18 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
+def is_ours(path: Path) -> bool:
+    """Whether a page, a plot or a list of mistakes may be replaced: nothing is there, or only what a command wrote."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as file:
+        start = file.read(1 << 12)
+        file.seek(max(0, path.stat().st_size - (1 << 16)))
+        ends = start + file.read()
+    # A spreadsheet saves the list with other line endings, and perhaps with the user's notes.
+    return not ends or start.startswith(MISTAKES_HEADER.encode()) or any(mark in ends for mark in _MARKS)
+
+
 def remove_drafts(folder: Path) -> None:
     """What killed writers have left. The caller must be the folder's only writer."""
     for scratch in folder.glob(f".*{_DRAFTS}"):
@@ -100,13 +120,15 @@ def _metadata(path: Path) -> dict[str, str]:
 def damage_named(path: PathLike) -> Iterator[None]:
     try:
         yield
+    except RecursionError:
+        raise limits.too_deep(path) from None
     except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged or truncated ({type(error).__name__}: {error})") from error
 
 
-def _check_version(path: PathLike, version: object) -> None:
-    if str(version) != str(FORMAT_VERSION):
-        raise ValueError(f"{path} has format version {version}; this release of ckpd_fast reads {FORMAT_VERSION}")
+def _check_version(path: PathLike, version: object, newest: int = FORMAT_VERSION) -> None:
+    if str(version) not in map(str, range(1, newest + 1)):
+        raise ValueError(f"{path} has format version {version}; this release of ckpd_fast reads up to {newest}")
 
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -142,10 +164,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path, required: Iterable[str]) -> dict[str, Any]:
+def read_json(path: Path, required: Iterable[str], newest: int = FORMAT_VERSION) -> dict[str, Any]:
+    limits.check(path, path.stat().st_size, limits.TEXT_BYTES, "bytes")
     with damage_named(path):
-        content = json.loads(path.read_bytes())
-        _check_version(path, content["format_version"])
+        limits.check_nesting(path, content := json.loads(path.read_bytes()))
+        _check_version(path, content["format_version"], newest)
         return content | {key: content[key] for key in required}
 
 

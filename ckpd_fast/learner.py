@@ -19,14 +19,15 @@ from ckpd_fast.data.folders import labelled, unlabelled
 from ckpd_fast.events import Callback
 from ckpd_fast.files import PathLike
 from ckpd_fast.inference import answers, confidence, scoring
-from ckpd_fast.inference.check import MAX_DROP, Check
 from ckpd_fast.inference.scoring import Evaluation
 from ckpd_fast.state import State, initial_state
 from ckpd_fast.storage import model_folder
 from ckpd_fast.storage.export import export
 from ckpd_fast.storage.manifest import describe
 from ckpd_fast.training import edits
-from ckpd_fast.training.admission import check_classes, check_names
+from ckpd_fast.training.admission import check_names
+from ckpd_fast.training.request import Request
+from ckpd_fast.training.resuming import kept_for_caller
 from ckpd_fast.training.session import run_session
 
 
@@ -123,6 +124,8 @@ class Learner:
         check: Any = None,
         max_drop: float | None = None,
         rehearse: Any = None,
+        level: int | None = None,
+        trust_labels: bool = False,
     ) -> dict[str, Any]:
         """Learn the classes in `data` and return the session's record. If it raises, the learner is as it was.
 
@@ -131,14 +134,18 @@ class Learner:
                 image, an (H, W, C) array or a (C, H, W) tensor, uint8 or in [0, 1].
             class_names: Names for integer labels. By default the data set's `classes`, or else the numbers.
             callback: Called with a dict for each step, for progress, and for the finished session.
-            checkpoint: A file that holds the state of training while the session runs.
-            resume: Continue from `checkpoint`. If the latest session already learned these images, do nothing.
+            checkpoint: A file that holds the state of training while the session runs. One that holds a stopped
+                session is never replaced.
+            resume: Continue from `checkpoint`, with the recipe that it holds. If the latest session already learned
+                these images, do nothing.
             extend: Let `data` hold more images of known classes too. Otherwise a known name is an error.
             check: Held-out images of known classes, in any form that `data` takes. The session is refused with a
-                `ValueError` if the accuracy of one of these classes falls by more than `max_drop`.
+                `ValueError` if the accuracy of one of these classes falls by more than `max_drop`, beyond chance.
             max_drop: In percentage points. The default is 10.
             rehearse: Earlier images of known classes, in any form that `data` takes. The session trains on them
                 beside the stored exemplars, and does not keep them.
+            level: Where folders lie within folders, how deep the class folders are: 1 for those at the top.
+            trust_labels: Learn the images even if their labels contradict what the model knows.
 
         Example:
             ```python
@@ -146,21 +153,27 @@ class Learner:
             print(record["confusable"])
             ```
         """
-        self._state = after_session(
-            self._state,
-            labelled(data, class_names),
+        known = self.classes
+        request = Request(
+            labelled(data, class_names, level, known),
             callback=callback,
             checkpoint=None if checkpoint is None else Path(checkpoint),
             resume=resume,
             extend=extend,
-            check=None if check is None else labelled(check, class_names),
+            check=None if check is None else labelled(check, class_names, level, known),
             max_drop=max_drop,
-            rehearse=() if rehearse is None else labelled(rehearse, class_names),
+            rehearse=() if rehearse is None else labelled(rehearse, class_names, level, known),
+            trust_labels=trust_labels,
         )
+        with kept_for_caller(request.checkpoint, resume):
+            self._state = run_session(self._state, request)
         return self.sessions[-1]
 
     def forget(self, names: str | Sequence[str]) -> None:
-        """Remove classes, with their exemplars and statistics. What training put into the backbone stays.
+        """Remove classes, with their exemplars and statistics. What training put into the weights stays.
+
+        The head is fitted again without them, so the other scores move a little. `save` then clears them from the
+        folder's earlier version too.
 
         Example:
             ```python
@@ -188,9 +201,8 @@ class Learner:
             ```
         """
         state, model = self._state, self._state.classifier
-        facts = describe(
-            self.sessions, model.memory.counts.tolist(), vars(model.backbone.spec), state.config.model_dump()
-        )
+        counts, exemplars = model.memory.counts.tolist(), model.memory.stored_images
+        facts = describe(self.sessions, counts, exemplars, vars(model.backbone.spec), state.config.model_dump())
         return facts | {"bytes": sum(tensor.nbytes for tensor in model.state_dict().values())}
 
     def predict(
@@ -258,17 +270,20 @@ class Learner:
             ```
         """
         state = self._taught()
-        return scoring.tally(state, *scoring.classify(state, labelled(data, class_names)))
+        return scoring.tally(state, *scoring.classify(state, labelled(data, class_names, known=state.classes)))
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Write the model folder atomically. Without `overwrite`, it may only replace an earlier state of itself.
+
+        `ckpd undo` brings back the model that it replaced. The file `images-*.safetensors` holds a few training images
+        of each class, for later sessions: leave it out when you pass the model on.
 
         Example:
             ```python
             learner.save("model")
             ```
         """
-        model_folder.save(self._taught(), Path(folder), overwrite)
+        store(self._taught(), Path(folder), overwrite)
 
     def export(self, folder: PathLike, *, onnx: bool = False) -> None:
         """Write the backbone in its library's format, and the whole classifier for use without this package.
@@ -322,31 +337,6 @@ def stored_state(
     return replace(state, config=config, carried=None if reshaped else state.carried)
 
 
-def after_session(
-    state: State,
-    samples: Sequence[Sample],
-    *,
-    callback: Callback | None,
-    checkpoint: Path | None,
-    resume: bool,
-    extend: bool = False,
-    check: Sequence[Sample] | None = None,
-    max_drop: float | None = None,
-    rehearse: Sequence[Sample] = (),
-) -> State:
-    """The state after one more session, if it passes its check. The arguments are those of `Learner.learn`."""
-    taught = {sample.label for sample in samples}
-    if max_drop is not None and check is None:
-        raise ValueError("--max-drop has no effect without --check")
-    if strangers := sorted({sample.label for sample in rehearse} - set(state.classes)):
-        names = ", ".join(map(repr, strangers))
-        raise ValueError(f"--rehearse takes images of known classes, and the model has not learned {names}")
-    if check is None:
-        return run_session(state, samples, callback, checkpoint, resume, extend, rehearse=rehearse)
-    if not resume:
-        check_classes(state, taught, extend)
-    guard = Check(state, check, taught, MAX_DROP if max_drop is None else max_drop, callback)
-    learned = run_session(state, samples, callback, checkpoint, resume, extend, rehearse=rehearse)
-    if len(learned.history) > len(state.history):
-        learned.history[-1]["check"] = guard.passed_by(learned)
-    return learned
+def store(state: State, folder: Path, overwrite: bool = False) -> None:
+    """Save the model, and keep the one that it replaces for `ckpd undo`."""
+    model_folder.save(state, folder, overwrite, edits.forget)

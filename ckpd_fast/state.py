@@ -1,5 +1,7 @@
 """All that a learner knows between sessions."""
 
+import itertools
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
@@ -51,7 +53,9 @@ def initial_state(config: Config, size: int = _SMALL) -> State:
     with seeded(config.base_seed, "weights"):
         side = size if settings.image_size == "auto" else settings.image_size
         backbone = load_backbone(settings.name, side, settings.pretrained)
-        if settings.crop:
+        if settings.crop == "whole":
+            backbone.spec = replace(backbone.spec, crop_fraction=None, crop_rule=None)
+        elif settings.crop:
             rule = (backbone.spec.crop_rule or "floor").removeprefix("squash ")
             backbone.spec = replace(backbone.spec, crop_fraction=settings.crop, crop_rule=rule)
         return State(config, assemble(backbone, config).to(device))
@@ -69,3 +73,26 @@ def suited(state: State, samples: Sequence[Sample]) -> State:
 def lineage(history: list[dict[str, Any]]) -> list[str]:
     """The names of all that has happened to a model: each session, then the edits that followed it."""
     return [name for record in history for name in (record["id"], *record.get("edits", ()))]
+
+
+def with_edit(history: list[dict[str, Any]], command: str) -> list[dict[str, Any]]:
+    """Each edit gets a name that starts with its command, so that a learner opened earlier cannot undo it by saving."""
+    *earlier, last = history
+    return [*earlier, last | {"edits": [*last.get("edits", ()), f"{command} {uuid.uuid4().hex[:16]}"]}]
+
+
+def class_places(record: dict[str, Any]) -> dict[str, int]:
+    """Where each of a session's classes stood among those that it learned. Renaming and forgetting keep that."""
+    gone = set(record.get("forgotten", ()))
+    return dict(zip(record["new_classes"], (place for place in itertools.count() if place not in gone), strict=False))
+
+
+def forgotten_since(earlier: list[dict[str, Any]], later: list[dict[str, Any]]) -> list[str]:
+    """The classes of an `earlier` history, under their names then, that a `later` one has forgotten."""
+    gone = {record["id"]: set(record.get("forgotten", ())) for record in later}
+    return [
+        name
+        for record in earlier
+        for name, place in class_places(record).items()
+        if place in gone.get(record["id"], ())
+    ]

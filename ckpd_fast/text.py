@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from ckpd_fast import limits
 
-def read_text(path: Path) -> str:
-    """UTF-8, with or without a byte-order mark, and with any line endings."""
+
+def read_text(path: Path, limit: int = limits.TEXT_BYTES) -> str:
+    """UTF-8, with or without a byte-order mark, and with any line endings. `limit` is in bytes."""
+    limits.check(path, path.stat().st_size, limit, "bytes")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

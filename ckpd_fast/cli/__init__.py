@@ -46,10 +46,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Any]] = {
-    "Teach a model": [own_data.train, own_data.learn, own_data.fit_confidence, own_data.forget, own_data.rename],
+    "Teach a model": [
+        own_data.train,
+        own_data.learn,
+        own_data.fit_confidence,
+        own_data.forget,
+        own_data.rename,
+        own_data.undo,
+    ],
     "Use a model": [answering.predict, answering.evaluate, answering.audit, own_data.info, own_data.export],
     "Run benchmarks": [benchmarks.run, benchmarks.sweep, benchmarks.report],
-    "Check this machine": [diagnostics.doctor, diagnostics.profile, diagnostics.bench],
+    "Check this machine": [diagnostics.doctor, diagnostics.tune, diagnostics.profile, diagnostics.bench],
 }
 for panel, commands in _PANELS.items():
     for command in commands:
@@ -98,10 +105,13 @@ def main(arguments: list[str] | None = None) -> None:
     usual, warnings.formatwarning = warnings.formatwarning, lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(arguments, prog_name="ckpd")
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":
+    except (RuntimeError, MemoryError) as error:
+        exhausted = type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
+        if not exhausted or os.environ.get("CKPD_TRACEBACK"):
             raise
-        sys.exit("error: the device ran out of memory; lower runtime.micro_batch or runtime.cache_mb with --set")
+        sys.exit(
+            "error: the device ran out of memory; lower runtime.micro_batch, runtime.cache_mb or a size with --set"
+        )
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("CKPD_TRACEBACK"):
             raise

@@ -5,21 +5,33 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ckpd_fast import runtime
+from ckpd_fast.cli import summary
 from ckpd_fast.cli.console import duration
 from ckpd_fast.inference import confidence
 from ckpd_fast.inference.audit import Finding
 from ckpd_fast.inference.held_out import HeldOutFit
 from ckpd_fast.inference.wording import counted, listed
 from ckpd_fast.state import State
+from ckpd_fast.teach import Taught
 
 _PAIRS_SHOWN = 30
 
 
-def of_size(state: State, model: Path) -> str:
-    return f"{model} knows {counted(len(state.classes), 'class', 'classes')}"
+def of_teaching(taught: Taught, model: Path) -> Iterator[str]:
+    yield from _of_session(taught.state) if taught.changed else ["There was nothing new to learn."]
+    yield runtime.on_leader(lambda: summary.stored_images(model))
+    yield summary.size(taught.state.classes, model)
 
 
-def of_session(state: State) -> Iterator[str]:
+def of_forgetting(state: State, names: Sequence[str], model: Path) -> Iterator[str]:
+    yield f"Forgot {listed(names)}, in the model's earlier version too, so `ckpd undo` cannot bring that back."
+    if any(record["steps"] for record in state.history):
+        yield "What those images taught the trained weights stays. To be rid of that too, train again without them."
+    yield summary.size(state.classes, model)
+
+
+def _of_session(state: State) -> Iterator[str]:
     record = state.history[-1]
     lists = (("learned", record["new_classes"]), ("extended", record.get("extended_classes")))
     taught = " and ".join(f"{verb} {listed(names)}" for verb, names in lists if names)
@@ -32,7 +44,8 @@ def of_session(state: State) -> Iterator[str]:
         yield (
             f"The check passed on {counted(check['images'], 'image')} of {check['classes']} of the {old} old classes: "
             f"accuracy went from {check['before']:.1f}% to {check['after']:.1f}%, "
-            f"and no class lost more than {check['largest_drop']:.1f} points."
+            f"and no class lost more than {check['largest_drop']:.1f} points"
+            + (", which could be chance with so few images." if check["largest_drop"] > check["max_drop"] else ".")
         )
     yield from _of_pairs(record.get("confusable", ()))
     if doubt := confidence.doubt(state):
@@ -63,7 +76,7 @@ def of_fit(fit: HeldOutFit) -> Iterator[str]:
     yield f"Their mean probability was {before.probability:.1%}, and is now {after.probability:.1%}."
     yield f"With --unknown, {before.labelled:.1%} of them got a label, and now {after.labelled:.1%} do."
     if fit.passed_over:
-        yield f"Nothing changed for {listed(fit.passed_over)}: the folder has too few images from their sessions."
+        yield f"Nothing changed for {listed(fit.passed_over)}: the folder covers too little of their sessions."
 
 
 def of_audit(findings: Sequence[Finding], images: int) -> str:
@@ -74,5 +87,5 @@ def of_audit(findings: Sequence[Finding], images: int) -> str:
         "duplicate": "repeated within a class",
         "unreadable": "unreadable",
     }
-    summary = ", ".join(f"{found[problem]:,} {words}" for problem, words in parts.items() if found[problem])
-    return f"Looked at {counted(images, 'image')}: {summary or 'none looks misfiled, and none is repeated'}."
+    counts = ", ".join(f"{found[problem]:,} {words}" for problem, words in parts.items() if found[problem])
+    return f"Looked at {counted(images, 'image')}: {counts or 'none looks misfiled, and none is repeated'}."

@@ -61,7 +61,9 @@ def predict(
 def evaluate(
     model: options.Model,
     folder: options.Folder,
-    plot: Annotated[Path, Option(metavar="FILE", help="Where to draw the confusion matrix.")] = Path("confusion.png"),
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Where to draw the confusion matrix. The default is confusion.png.")
+    ] = None,
     as_json: options.AsJson = False,
     set: options.Set = None,
     device: options.Device = None,
@@ -72,6 +74,9 @@ def evaluate(
     wrong: Annotated[
         Path | None, Option(metavar="FILE", help="List each wrong image there as CSV: path, label, predicted.")
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace these files even if this command did not write them.")
+    ] = False,
 ) -> None:
     """Print the accuracy on labelled images, and show which classes are confused.
 
@@ -83,17 +88,24 @@ def evaluate(
     from ckpd_fast.inference import mistakes, scoring
     from ckpd_fast.learner import stored_state
     from ckpd_fast.report import plots
+    from ckpd_fast.storage.manifest import stored_classes
 
-    options.check_plot("--plot", plot)
-    if not page and not mistakes.is_replaceable(page := plot.with_suffix(".html")):
-        console.say(f"warning: {page} is not a page of mistakes, and is left as it is; name another file with --page")
-        page = None
-    options.check_output("--page", page)
-    options.check_output("--wrong", wrong)
-    written = [path for path in (plot if plot.suffix else plot.with_suffix(".png"), page, wrong) if path]
-    if len({path.resolve() for path in written}) < len(written):
+    drawn = plot or Path("confusion.png")
+    options.check_plot("--plot", drawn)
+    drawn = drawn if drawn.suffix else drawn.with_suffix(".png")
+    named = {"--plot": plot and drawn, "--page": page, "--wrong": wrong}
+    outputs = {"--plot": drawn, "--page": page or drawn.with_suffix(".html")} | ({"--wrong": wrong} if wrong else {})
+    if len({path.resolve() for path in outputs.values()}) < len(outputs):
         raise ValueError("--plot, --page and --wrong must name different files")
-    samples, state = class_folders(folder), stored_state(model, options.settings(set, device), scoring_only=True)
+    for option, path in list(outputs.items()):
+        if named[option] or overwrite or files.is_ours(path):
+            options.check_output(option, path)
+            options.check_replaceable(option, path, overwrite)
+        else:
+            console.say(f"warning: {path} was not written by this command, and stays; pass {option} or --overwrite")
+            del outputs[option]
+    samples = class_folders(folder, known=stored_classes(model))
+    state = stored_state(model, options.settings(set, device), scoring_only=True)
     with console.watching() as callback:
         truth, predicted = scoring.classify(state, samples, callback)
     result = scoring.tally(state, truth, predicted)
@@ -101,14 +113,13 @@ def evaluate(
         print(json.dumps(dataclasses.asdict(result), indent=1))
     else:
         _show_accuracy(result)
-    plots.save(plots.confusion(result.confusion), plot)
-    if page:
-        mistakes.write_page(state, samples, predicted, page)
+    if "--plot" in outputs:
+        plots.save(plots.confusion(result.confusion), drawn)
+    if "--page" in outputs:
+        mistakes.write_page(state, samples, predicted, outputs["--page"])
     if wrong:
-        # Without the byte-order mark, Excel garbles accents.
-        rows = [("path", "label", "predicted"), *mistakes.wrong(state, samples, predicted)]
-        files.write_text(wrong, "\ufeff" + csv_text(rows))
-    console.say(f"wrote {', '.join(map(str, written))}")
+        files.write_text(wrong, files.MISTAKES_HEADER + csv_text(mistakes.wrong(state, samples, predicted)))
+    console.say(f"wrote {', '.join(map(str, outputs.values())) or 'no file'}")
 
 
 def _show_accuracy(result: Any) -> None:
@@ -129,6 +140,7 @@ def audit(
     format: AsFormat = Format.csv,
     set: options.Set = None,
     device: options.Device = None,
+    level: options.Level = None,
 ) -> None:
     """List the images that are probably in the wrong class folder, worst first, and then duplicates.
 
@@ -141,8 +153,10 @@ def audit(
     from ckpd_fast.data.folders import class_folders
     from ckpd_fast.inference import audit
     from ckpd_fast.learner import stored_state
+    from ckpd_fast.storage.manifest import stored_classes
 
-    samples, state = class_folders(folder), stored_state(model, options.settings(set, device), scoring_only=True)
+    samples = class_folders(folder, level, stored_classes(model))
+    state = stored_state(model, options.settings(set, device), scoring_only=True)
     with console.watching() as callback:
         findings = audit.audit(state, samples, callback)
     _print_rows(audit.Finding._fields, findings, format)

@@ -18,6 +18,13 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output 
 TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log steps and sessions there for TensorBoard.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of tables.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model folder.")]
+Level = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Where folders lie within folders, how deep the classes are: 1 for the top ones."),
+]
+TrustLabels = Annotated[
+    bool, Option("--trust-labels", help="Go on even if the labels contradict what the model knows.")
+]
 Folder = Annotated[Path, Argument(metavar="FOLDER", help="A folder with one subfolder of images for each class.")]
 
 
@@ -31,6 +38,18 @@ def check_output(option: str, path: Path | None, *, folder: bool = False) -> Non
     nearest = next(parent for parent in (place, *place.parents) if parent.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise ValueError(f"{option}: cannot write {path}, since {nearest} is not a folder that you may write to")
+
+
+def check_replaceable(option: str, path: Path | None, overwrite: bool = False) -> None:
+    """Refuse, before any work, to replace a file that no command of ours wrote. A model's own files never go."""
+    from ckpd_fast.files import is_ours
+
+    if path is None or is_ours(path):
+        return
+    if path.resolve().name == "model.json" or path.resolve().suffix == ".safetensors":
+        raise FileExistsError(f"{option}: {path} is part of a model; name another file")
+    if not overwrite:
+        raise FileExistsError(f"{option}: {path} was not written by this command; name another, or pass --overwrite")
 
 
 def check_plot(option: str, path: Path | None) -> None:

@@ -2,14 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from ckpd_fast.cli import console, options
-
-if TYPE_CHECKING:
-    from ckpd_fast.teach import Taught
 
 
 def train(
@@ -24,6 +21,7 @@ def train(
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
     tensorboard: options.TensorBoard = None,
+    level: options.Level = None,
 ) -> None:
     """Make a model from the first classes: the base session.
 
@@ -31,16 +29,18 @@ def train(
         ckpd train photos/first --out model
     """
     from ckpd_fast import runtime, teach
+    from ckpd_fast.cli import account
+    from ckpd_fast.data.folders import class_folders
+    from ckpd_fast.training.request import Request
 
     settings = options.settings(set, device, {"seed": seed})
     options.check_output("--out", out, folder=True)
     options.check_output("--tensorboard", tensorboard, folder=True)
     with runtime.process_group(settings.get("runtime.device", "auto")):
         with console.watching(tensorboard) as callback:
-            taught = teach.create_model(
-                folder, out, preset, settings, resume=resume, overwrite=overwrite, callback=callback
-            )
-        _report_session(taught, out)
+            request = Request(class_folders(folder, level), callback, resume=resume, source=folder)
+            taught = teach.create_model(out, request, preset, settings, overwrite)
+        console.say("\n".join(account.of_teaching(taught, out)))
 
 
 def learn(
@@ -67,6 +67,9 @@ def learn(
         Path | None,
         Option(metavar="FOLDER", help="Earlier images of old classes to train on too. They are not stored."),
     ] = None,
+    level: options.Level = None,
+    trust_labels: options.TrustLabels = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Give up a stopped session, and its checkpoint.")] = False,
 ) -> None:
     """Add classes from a few images each: one more session.
 
@@ -75,33 +78,30 @@ def learn(
         ckpd learn model photos/new --check photos/held-out --rehearse photos/first
     """
     from ckpd_fast import runtime, teach
+    from ckpd_fast.cli import account
+    from ckpd_fast.data.folders import class_folders
+    from ckpd_fast.storage.manifest import stored_classes
+    from ckpd_fast.training.request import Request
 
     settings = options.settings(set, device)
     options.check_output("--out", out, folder=True)
     options.check_output("--tensorboard", tensorboard, folder=True)
     with runtime.process_group(settings.get("runtime.device", "auto")):
+        known = runtime.on_leader(lambda: stored_classes(model))
         with console.watching(tensorboard) as callback:
-            taught = teach.add_session(
-                folder,
-                model,
-                settings,
+            request = Request(
+                class_folders(folder, level, known),
+                callback,
                 resume=resume,
-                callback=callback,
                 extend=extend,
-                out=out,
-                recipe=recipe,
-                check=check,
+                check=class_folders(check, level, known) if check else None,
                 max_drop=max_drop,
-                rehearse=rehearse,
+                rehearse=class_folders(rehearse, level, known) if rehearse else (),
+                trust_labels=trust_labels,
+                source=folder,
             )
-        _report_session(taught, out or model)
-
-
-def _report_session(taught: "Taught", model: Path) -> None:
-    from ckpd_fast.cli import account
-
-    lines = account.of_session(taught.state) if taught.changed else ["There was nothing new to learn."]
-    console.say("\n".join([*lines, account.of_size(taught.state, model)]))
+            taught = teach.add_session(model, request, settings, recipe, out, overwrite)
+        console.say("\n".join(account.of_teaching(taught, out or model)))
 
 
 def fit_confidence(
@@ -114,6 +114,7 @@ def fit_confidence(
     ] = 0.95,
     set: options.Set = None,
     device: options.Device = None,
+    trust_labels: options.TrustLabels = False,
 ) -> None:
     """Fit the probabilities and the unknown threshold to held-out images. No score or label changes.
 
@@ -124,10 +125,11 @@ def fit_confidence(
     from ckpd_fast.cli import account
     from ckpd_fast.data.folders import class_folders
     from ckpd_fast.inference.held_out import HeldOutFit
+    from ckpd_fast.storage.manifest import stored_classes
 
     settings = {"runtime.device": "auto"} | options.settings(set, device)
     with console.watching() as callback:
-        fit = HeldOutFit(class_folders(folder), accept, callback)
+        fit = HeldOutFit(class_folders(folder, known=stored_classes(model)), accept, trust_labels, callback)
         teach.edit_model(model, fit.applied_to, settings)
     console.say("\n".join(account.of_fit(fit)))
 
@@ -135,7 +137,7 @@ def fit_confidence(
 def forget(
     model: options.Model, names: Annotated[list[str], Argument(metavar="CLASS...", help="The classes to remove.")]
 ) -> None:
-    """Remove classes, with their stored images and statistics.
+    """Remove classes, with their stored images and statistics. This cannot be undone.
 
     Example:
         ckpd forget model fork jug
@@ -144,7 +146,8 @@ def forget(
     from ckpd_fast.cli import account
     from ckpd_fast.training import edits
 
-    console.say(account.of_size(teach.edit_model(model, lambda state: edits.forget(state, names)), model))
+    state = teach.edit_model(model, lambda state: edits.forget(state, names))
+    console.say("\n".join(account.of_forgetting(state, names, model)))
 
 
 def rename(
@@ -164,12 +167,26 @@ def rename(
     console.say(f"{old} is now {new}")
 
 
+def undo(model: options.Model) -> None:
+    """Bring back the model as it was before its last change. What `forget` removed stays removed.
+
+    Example:
+        ckpd undo model
+    """
+    from ckpd_fast import teach
+    from ckpd_fast.cli import summary
+
+    undone, restored = teach.undo(model)
+    console.say(f"Undid {summary.last_change(undone)}. {summary.size(restored['classes'], model)}.")
+
+
 def info(model: options.Model, as_json: options.AsJson = False) -> None:
     """Print a model's classes with their image counts, its sessions, its backbone and its size.
 
     Example:
         ckpd info model --json
     """
+    from ckpd_fast.cli import summary
     from ckpd_fast.storage.manifest import read_info, read_manifest
 
     facts = read_info(model)
@@ -178,7 +195,11 @@ def info(model: options.Model, as_json: options.AsJson = False) -> None:
         return
     print(f"{facts['backbone']} at {facts['image_size']} px, {facts['head']} head, recipe {facts['recipe']}")
     print(f"{len(facts['classes']):,} classes, {facts['bytes'] / 1e6:.1f} MB")
-    stored = read_manifest(model)["sessions"]
+    manifest = read_manifest(model)
+    print(summary.stored_images(model))
+    if manifest["previous"]:
+        print(f"`ckpd undo` would undo {summary.last_change(manifest)}.")
+    stored = manifest["sessions"]
     for number, (record, whole) in enumerate(zip(facts["sessions"], stored, strict=False)):
         extended = "".join(f", more of {name}" for name in record["extended_classes"])
         print(f"\nSession {number}: {record['images']} images, {record['steps']} steps{extended}")

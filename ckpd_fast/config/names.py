@@ -3,8 +3,6 @@
 from pathlib import Path
 
 PRESETS = Path(__file__).parent / "presets"
-EARLIER_PRESETS = "If version 0.1 began it, name its preset as it was then, such as 0.1/small"
-"""What a refusal to resume adds."""
 
 
 def preset_names() -> list[str]:

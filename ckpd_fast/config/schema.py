@@ -4,23 +4,23 @@ Names of methods, scores, heads and loss terms are plain text here. Their tables
 opens without the file that registered a method which it no longer needs.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PrivateAttr
 
-from ckpd_fast.config.first_release import without_later_defaults
+from ckpd_fast import limits
 from ckpd_fast.config.idle import Idle
 
 Precision = Literal["auto", "fp32", "bf16", "int8"]
 Share = Annotated[float, Field(ge=0, le=1)]
+PositiveInt = Annotated[int, Field(gt=0, le=limits.COUNT)]
+NonNegativeInt = Annotated[int, Field(ge=0, le=limits.COUNT)]
+Rows = Annotated[int, Field(ge=0, le=limits.BATCH)]
+Width = Annotated[int, Field(gt=0, le=limits.WIDTH)]
+States = Annotated[int, Field(gt=0, le=limits.STATES)]
+Repeats = Annotated[int, Field(gt=0, le=limits.REPEATS)]
 
 
 _BY_MEANS = ("prototype", "simplecil", "fecam", "ranpac")
@@ -37,7 +37,6 @@ _FIXED_BACKBONE = Idle(
 )
 _ETF = Idle("the etf head does not score by class means", lambda c, g: c.head == "etf")
 _NO_MEANS = Idle("session.means is 0", lambda c, g: not g.means)
-_MIXUP = Idle("under Mixup every row gets a backward pass", lambda c, g: g.focus < 1 and g.augment.mixup)
 _NO_DROPPING = Idle("base.drop_patches is 0", lambda c, g: not g.drop_patches)
 _NO_ADAPTERS = Idle("this adapt.method has no adapters", lambda c, g: g.method in ("freeze", "full"))
 _NAMED = Idle("adapt.select names the layers", lambda c, g: not isinstance(g.select, str))
@@ -64,6 +63,7 @@ class DataSettings(Settings):
     root: str | None = None
     splits: str | None = None
     then: list[str] = []
+    level: PositiveInt | None = None
     eval: Literal["val", "test"] = "test"
     base_classes: Annotated[int, Field(ge=2), _LISTED] = 60
     way: Annotated[PositiveInt, _LISTED, _FOLDERS] = 5
@@ -82,13 +82,12 @@ class DataSettings(Settings):
 
 class EtfSettings(Settings):
     block: Literal["ss2d", "ssm"] = "ss2d"
-    hidden: PositiveInt = 1536
-    width: Annotated[int, Field(ge=2)] = 1024
-    states: PositiveInt = 256
-    delta_rank: PositiveInt = 256
+    hidden: Width = 1536
+    width: Annotated[int, Field(ge=2, le=limits.WIDTH)] = 1024
+    states: States = 256
+    delta_rank: States = 256
     vertices: Annotated[int, Field(ge=2)] = 100
     dr_weight: PositiveFloat = 10.0
-    balance: bool = False
     settled_lr_scale: NonNegativeFloat = 0.1
     suppress_base: NonNegativeFloat = 0.0
     excite_novel: NonNegativeFloat = 0.0
@@ -109,12 +108,13 @@ class PrototypeSettings(Settings):
 
 class RivalSettings(Settings):
     shrinkage: Annotated[PositiveFloat, _only_for("fecam")] = 100.0
-    width: Annotated[PositiveInt, _only_for("ranpac")] = 5000
+    width: Annotated[Width, _only_for("ranpac")] = 5000
 
 
 class AugmentSettings(Settings):
     views: Annotated[
-        NonNegativeInt,
+        int,
+        Field(ge=0, le=limits.VIEWS),
         Idle("Mixup draws new views at every step", lambda c, g: g.mixup),
         Idle("no augmentation is on", lambda c, g: g.views > 1 == g.fixed_views),
     ] = 0
@@ -135,15 +135,15 @@ class AugmentSettings(Settings):
 
 class BackboneSettings(Settings):
     name: str = "hf:facebook/dinov2-small"
-    image_size: PositiveInt | Literal["auto"] | None = None
-    crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    image_size: Annotated[int, Field(gt=0, le=limits.IMAGE_SIZE)] | Literal["auto"] | None = None
+    crop: Annotated[float, Field(gt=0, le=1)] | Literal["whole"] | None = "whole"
     pretrained: bool = True
 
 
 class Schedule(Settings):
-    epochs: NonNegativeFloat = 0
-    steps: NonNegativeInt = 0
-    batch: Training[PositiveInt] = 32
+    epochs: Annotated[float, Field(ge=0, le=limits.EPOCHS)] = 0
+    steps: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
+    batch: Training[Annotated[int, Field(gt=0, le=limits.BATCH)]] = 32
     optimizer: Training[Literal["sgd", "adamw"]] = "sgd"
     lr: Annotated[
         Training[NonNegativeFloat],
@@ -164,8 +164,7 @@ class Schedule(Settings):
 
 class BaseSchedule(Schedule):
     blocks: Training[NonNegativeInt] = 1
-    seed: NonNegativeInt | None = None
-    focus: Annotated[float, Field(gt=0, le=1), _NO_STEPS, _MIXUP] = 1.0
+    seed: Annotated[int, Field(ge=0)] | None = None
     remember: PositiveInt | None = None
     start_images: Annotated[
         Training[PositiveInt],
@@ -174,7 +173,6 @@ class BaseSchedule(Schedule):
             lambda c, g: c.head == "etf" and not c.etf.shrinkage,
         ),
     ] = 16
-    focus_after: Annotated[Share, _NO_STEPS, _MIXUP, Idle("base.focus is 1", lambda c, g: g.focus == 1)] = 0.0
     max_epochs: Training[PositiveFloat | None] = None
     hold_out: Training[Annotated[float, Field(ge=0, le=0.5)]] = 0.0
     method: Annotated[str, _NO_STEPS, _FIXED_BACKBONE] = "full"
@@ -197,10 +195,10 @@ class BaseSchedule(Schedule):
 
 
 class SessionSchedule(Schedule):
-    means: Training[NonNegativeInt] = 0
-    base_weight: Annotated[PositiveInt, _NO_MEANS] = 1
-    novel_weight: Annotated[PositiveInt, _NO_MEANS] = 1
-    replay: Training[NonNegativeInt | None] = None
+    means: Training[Rows] = 0
+    base_weight: Annotated[Repeats, _NO_MEANS] = 1
+    novel_weight: Annotated[Repeats, _NO_MEANS] = 1
+    replay: Training[Rows | None] = None
     nearest: Annotated[Training[Share], _ETF, Idle("session.replay is not set", lambda c, g: not g.replay)] = 0.0
     distill: Annotated[NonNegativeFloat, _NO_STEPS, _FIXED_BACKBONE] = 0.0
     whiten: Annotated[NonNegativeFloat, _ETF] = 0.0
@@ -243,6 +241,18 @@ class RuntimeSettings(Settings):
     checkpoint_seconds: NonNegativeFloat = 60
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a config's values came from. Two configs of equal values are equal, whatever their origins."""
+
+    preset: str | None = field(default=None, compare=False)
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The dotted keys that the user chose."""
+
+    def giving(self, keys: Iterable[str]) -> "Origin":
+        return Origin(self.preset, self.given.union(keys))
+
+
 class Config(Settings):
     name: str = "custom"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -256,18 +266,20 @@ class Config(Settings):
     session: SessionSchedule = SessionSchedule()
     adapt: AdaptSettings = AdaptSettings()
     runtime: RuntimeSettings = RuntimeSettings()
+    _origin: Origin = PrivateAttr(Origin())
 
     @property
     def base_seed(self) -> int:
         return self.seed if self.base.seed is None else self.base.seed
 
-    def identity(self, groups: set[str]) -> dict[str, Any]:
-        """These groups as they enter a session's name.
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
-        A setting that the first release lacked counts only where it is changed from its default, so that the
-        checkpoints of every release resume.
-        """
-        return without_later_defaults(self.model_dump(include=groups), Config().model_dump())
+    def coming_from(self, origin: Origin) -> Self:
+        config = self.model_copy()
+        config._origin = origin
+        return config
 
 
 FIXED_BY_BASE = ("head", "backbone", "etf", "prototype", "rival", "base")

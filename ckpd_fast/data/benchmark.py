@@ -24,7 +24,7 @@ def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
     s = settings
     root, splits = (Path(name).expanduser() if name else None for name in (s.root, s.splits))
     built_in = s.name == bundled.NAME and not root
-    parts = bundled.photos_then_digits(s.eval) if built_in else read_parts(s.name, root, s.eval, splits)
+    parts = bundled.photos_then_digits(s.eval) if built_in else read_parts(s.name, root, s.eval, splits, s.level)
     listed = listed_sessions(parts.train, splits) if splits else None
     train, held_out = parts.train, parts.held_out
     if held_out is None:
@@ -39,8 +39,8 @@ def load_benchmark(settings: DataSettings, seed: int) -> Benchmark:
     scoring = by_class(draw(held_out, s.eval_images, "eval"))
     owners = dict.fromkeys(by_class(sessions[0]), "the base session")
     for folder in _session_folders(s.then)[: s.max_sessions and s.max_sessions - 1]:
-        sessions.append(class_folders(folder / "train"))
-        scored = by_class(class_folders(folder / s.eval))
+        sessions.append(class_folders(folder / "train", s.level))
+        scored = by_class(class_folders(folder / s.eval, s.level))
         for label in by_class(sessions[-1]):
             if label in owners:
                 raise ValueError(f"the class {label!r} is in both {owners[label]} and {folder}")

@@ -1,4 +1,4 @@
-"""From an 8-bit picture in the colours that its file declares to sRGB, with transparency laid on white."""
+"""From an 8-bit picture in the colours that its file declares to sRGB, and from transparency to a backdrop."""
 
 import io
 from collections.abc import Callable
@@ -14,6 +14,7 @@ Coding = tuple[int, int]
 # Unspecified, or so near to sRGB that viewers show them as it: BT.709 and BT.601, and the curves of ordinary video.
 _SRGB_PRIMARIES, _SRGB_CURVES = {1, 2, 5, 6, 7}, {1, 2, 4, 6, 13, 14, 15}
 _CURVE_NAMES = {8: "linear light", 16: "HDR with the PQ curve", 18: "HDR with the HLG curve"}
+_NEARLY_WHITE, _HIDDEN = 230, 0.25
 # From linear BT.2020 and Display P3 to linear sRGB.
 _TO_SRGB = {
     9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
@@ -21,32 +22,42 @@ _TO_SRGB = {
 }
 
 
-def converter(
-    mode: str, profile: bytes | None, coding: Coding | None, note: Callable[[str], None]
-) -> Callable[[Image.Image], Image.Image]:
-    """From any part of an image of this mode to RGB. Refuses colours that sRGB cannot show without tone mapping."""
+def coding(image: Image.Image, head: bytes) -> Coding | None:
+    """The code points of a HEIC, an AVIF or a PNG file that starts with `head`. Pillow reads only the first kind."""
+    if nclx := image.info.get("nclx_profile"):
+        return nclx["color_primaries"], nclx["transfer_characteristics"]
+    if image.format == "AVIF" and (box := head.partition(b"colrnclx")[2][:4]):
+        return int.from_bytes(box[:2]), int.from_bytes(box[2:])
+    if image.format == "PNG" and (chunk := head.partition(b"\0\0\0\x04cICP")[2][:2]):
+        return chunk[0], chunk[1]
+    return None
+
+
+def to_srgb(
+    image: Image.Image, profile: bytes | None, coding: Coding | None, note: Callable[[str], None]
+) -> Image.Image:
+    """RGB, without the transparency. Refuses colours that sRGB cannot show without tone mapping."""
     if profile and (at := profile.find(b"cicp\0\0\0\0")) >= 0:
         _check((1, profile[at + 9]))  # HDR profiles carry the curve's number, which LittleCMS does not read
     if coding:
         _check((1, coding[1]) if profile else coding)
-    colours = "L" if mode in ("1", "L", "LA") else "CMYK" if mode == "CMYK" else "RGB"
+    colours = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     try:
         transform = _profile_transform(profile, colours) if profile else None
     except (ImageCms.PyCMSError, OSError):
         transform = None
         note("its colour profile is damaged or made for other channels, and is not applied")
+    image = image.convert("RGBA") if image.has_transparency_data else image
+    picture = transform.apply(image.convert(colours)) if transform else image.convert("RGB")
     matrix = _TO_SRGB.get(coding[0]) if coding and not profile else None
+    return _change_primaries(picture, matrix) if matrix else picture
 
-    def convert(part: Image.Image) -> Image.Image:
-        alpha = None
-        if part.has_transparency_data:
-            alpha = (part := part.convert("RGBA")).getchannel("A")
-        picture = transform.apply(part.convert(colours)) if transform else part.convert("RGB")
-        if matrix:
-            picture = _change_primaries(picture, matrix)
-        return Image.composite(picture, Image.new("RGB", part.size, "white"), alpha) if alpha else picture
 
-    return convert
+def on_backdrop(picture: Image.Image, alpha: Image.Image, grey: bool) -> Image.Image:
+    """On white. With `grey`, a picture that white would hide much of goes on mid-grey, which shows black too."""
+    weights = np.asarray(alpha)
+    hidden = grey and weights[np.asarray(picture).min(2) >= _NEARLY_WHITE].sum() > _HIDDEN * weights.sum()
+    return Image.composite(picture, Image.new("RGB", picture.size, "grey" if hidden else "white"), alpha)
 
 
 def _check(coding: Coding) -> None:

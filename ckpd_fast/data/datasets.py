@@ -5,14 +5,16 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from ckpd_fast import limits
 from ckpd_fast.data.decoding import Sample
-from ckpd_fast.data.listing import check_level, normal
+from ckpd_fast.data.listing import check_not_parts, normal
 
 _Names = dict[int, list[str]]
 """The classes that have each label. More than one is an error, if the label is used."""
@@ -23,11 +25,12 @@ _WAY_OUT = "pass class_names, with a name for each label that it yields"
 def dataset_samples(data: Any, class_names: Any) -> list[Sample]:
     """`class_names` is a list by label, or a mapping either way round. With None, each data set names its own."""
     if isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
-        source, data = data, list(data)
+        source, data = data, list(islice(data, limits.IMAGES + 1))
     else:
         source = None
     if len(data) == 0:
         raise ValueError("data holds no images")
+    limits.check("data", len(data), limits.IMAGES, "images")
     if isinstance(class_names, str):
         raise TypeError(f"class_names: expected a list of names, got the text {class_names!r}")
     given = None if class_names is None else _by_label(class_names)
@@ -62,6 +65,8 @@ def dataset_samples(data: Any, class_names: Any) -> list[Sample]:
         if not isinstance(label, int | str):
             raise TypeError(f"data[{index}] has the label {label!r}; a label is an integer or a string")
         name = name_of(index, label) if isinstance(label, int) else normal(label)
+        if not name.strip():
+            raise ValueError(f"data[{index}] has an empty label, which is how `predict` says that no class fits")
         if isinstance(image, Path):
             samples.append(Sample(image, name, str(image)))
         else:
@@ -109,9 +114,16 @@ def _file_item(data: Any, index: int) -> tuple[Path, Any] | None:
     """The path and label of an item that an `ImageFolder` would only load. Its loader clips 16 bits to white."""
     if not (folders := _torchvision_folders()) or type(data).__getitem__ is not folders.DatasetFolder.__getitem__:
         return None
-    if data.transform is not None or data.loader is not folders.default_loader:
+    if data.loader is not folders.default_loader:
         return None
     path, label = data.samples[index]
+    if data.transform is not None:
+        if Sample(Path(path), "", str(path)).extent():
+            raise ValueError(
+                f"{path} has over 8 bits, which torchvision's loader would clip before your transform; leave the "
+                "transform out, or give the data set a loader of your own"
+            )
+        return None
     return Path(path), data.target_transform(label) if data.target_transform else label
 
 
@@ -175,7 +187,7 @@ def _agreeing_with_folders(data: Any, candidates: list[_Names]) -> _Names:
             found.add((normal(Path(path).relative_to(root).parts[0]), _plain(label)))
     present = {folder for folder, _ in found}
     if root.is_dir() and len(present) == sum(path.is_dir() for path in root.iterdir()):
-        check_level(root)
+        check_not_parts(root)
     for table in candidates:
         agreeing = {folder for folder, label in found if folder in table.get(label, ())}
         if not (wrong := present & _all_names(table) - agreeing):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +15,25 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ckpd_fast.data.levels import Levels, fitted
-from ckpd_fast.data.pictures import decode, extent
-from ckpd_fast.data.rasters import warning_filters
+from ckpd_fast.data import colour, rasters
+from ckpd_fast.data.levels import Extent, Levels, extent_of, fitted, joined, to_bytes
 
 T = TypeVar("T")
+
+
+def decode(
+    source: Any, levels: Levels | None = None, note: rasters.Note = lambda _: None, grey_backdrop: bool = True
+) -> Image.Image:
+    """The upright 8-bit sRGB picture of a file or its bytes, a PIL image, an array or a tensor.
+
+    `levels` and `grey_backdrop` are as in `Preprocess`. `note` is told of whatever is passed over.
+    """
+    values, profile, coding = rasters.read(source, note)
+    image = rasters.from_bytes(to_bytes(values, levels)) if isinstance(values, np.ndarray) else values
+    picture = colour.to_srgb(image, profile, coding, note)
+    if not image.has_transparency_data:
+        return picture
+    return colour.on_backdrop(picture, image.convert("RGBA").getchannel("A"), grey_backdrop)
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,15 @@ class Sample:
     def picture(self) -> Image.Image:
         """The image at its own size, with no warning of what is passed over."""
         with self.reading() as source:
-            return decode(source, {})
+            return decode(source)
+
+    def extent(self) -> Extent | None:
+        """The range of its values, if they have over 8 bits."""
+        with self.reading() as source:
+            if isinstance(source, Path) and rasters.plainly_eight_bit(source):
+                return None
+            values = rasters.read(source, lambda _: None).values
+            return extent_of(values) if isinstance(values, np.ndarray) else None
 
 
 @dataclass(frozen=True)
@@ -58,12 +81,14 @@ class Preprocess:
     takes the `"floor"` of the crop's offset or will `"round"` it. None is the exact centre."""
     levels: Levels | None = field(default_factory=dict, hash=False)
     """Black and white for images of over 8 bits, once the model has learned any. None scales each by its own values,
-    as released models were taught."""
+    as models of version 0.1 were taught."""
+    grey_backdrop: bool = True
+    """Whether a mostly white shape is laid on grey. All other transparency is laid on white."""
 
     def __call__(self, sample: Sample) -> Tensor:
         """(3, size, size) uint8. A failure names the image."""
         with sample.reading() as source:
-            image = decode(source, self.levels, partial(_warn, sample.name))
+            image = decode(source, self.levels, partial(_warn, sample.name), self.grey_backdrop)
         image = image.resize(
             (self.size, self.size), Image.Resampling[self.interpolation.upper()], self._box(*image.size)
         )
@@ -105,19 +130,30 @@ class Preprocess:
 
 
 def fit_levels(levels: Levels | None, samples: Sequence[Sample]) -> Levels | None:
-    """`levels`, and a scale for each kind of image among the samples that has none yet."""
+    """`levels`, and a scale for each kind of image among the samples that has none yet.
+
+    Refuses classes that an earlier scale would leave too faint to be told apart.
+    """
     if levels is None:
         return None
 
-    def measure(sample: Sample) -> Any:
-        with sample.reading() as source:
-            return extent(source, but=levels)
-
-    return {**fitted(filter(None, _each(measure, [sample for sample in samples if not sample.eight_bit]))), **levels}
+    unsure = [sample for sample in samples if not sample.eight_bit]
+    deep = [(sample, extent) for sample, extent in zip(unsure, _each(Sample.extent, unsure), strict=True) if extent]
+    found = dict(levels)
+    for extent in joined(extent for _, extent in deep):
+        black, white = scale = found.setdefault(extent.kind, fitted(extent))
+        own = [sample for sample, other in deep if other.kind == extent.kind]
+        if extent.is_faint_on(scale) and len({sample.label for sample in own}) > 1:
+            raise ValueError(
+                f"images such as {own[0].name} hold only values from {extent.least:g} to {extent.most:g}, and would "
+                f"be nearly blank on the model's scale for {extent.kind} images, {black:g} to {white:g}; convert them "
+                "to 8 bits"
+            )
+    return found
 
 
 def _warn(name: str, sentence: str) -> None:
-    with warning_filters:
+    with rasters.warning_filters:
         warnings.warn(f"{name}: {sentence}", stacklevel=1)
 
 

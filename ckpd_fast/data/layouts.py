@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from ckpd_fast import limits
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.folders import class_folders
 from ckpd_fast.data.listing import entries, image_files, normal
@@ -28,7 +29,7 @@ class Parts:
     """The part that was asked for, `val` or `test`; None if the layout has no `val`."""
 
 
-def read_parts(name: str, root: Path | None, part: str, splits: Path | None = None) -> Parts:
+def read_parts(name: str, root: Path | None, part: str, splits: Path | None = None, level: int | None = None) -> Parts:
     """Read the data under `root` in whichever layout it has. Without any, `digits` and `cifar100` supply their own.
 
     `splits` is the folder of session lists. Its `train.csv` and `test.csv` divide images that have no division yet.
@@ -54,8 +55,8 @@ def read_parts(name: str, root: Path | None, part: str, splits: Path | None = No
                     )
                 return _with_test(*_listed_parts(tables, folder), part)
             if part == "test" or (folder / part).is_dir():
-                return Parts(class_folders(folder / "train"), class_folders(folder / part))
-            return Parts(class_folders(folder / "train"), None)
+                return Parts(class_folders(folder / "train", level), class_folders(folder / part, level))
+            return Parts(class_folders(folder / "train", level), None)
         for marker, read in (("meta", _cifar), ("images.txt", _cub)):
             if (folder / marker).is_file():
                 return _with_test(*read(folder), part)
@@ -186,6 +187,7 @@ def _listed(table: Path, find: Callable[[str], list[Path]]) -> list[Sample]:
     for number, line in numbered_lines(table):
         if not header:
             delimiter = max(",;\t", key=line.count)
+        limits.check(f"{table}, line {number}", len(line), csv.field_size_limit(), "characters")
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
         if not header:
             names = [cell.lower() for cell in cells]

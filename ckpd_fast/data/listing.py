@@ -8,11 +8,17 @@ from pathlib import Path
 
 from PIL import Image
 
+from ckpd_fast import limits
+
 # These need a Pillow plug-in. They are listed so that such photos are read or refused by name, never passed over.
 _PLUG_INS = {".heic", ".heif", ".hif", ".avif", ".jxl"}
 # Pillow knows these too, but they are icons, documents, films or data, which lie beside pictures without being any.
 _NOT_PICTURES = {"ICO", "ICNS", "CUR", "EPS", "WMF", "MPEG", "HDF5", "GRIB", "BUFR", "IPTC"}
-_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN"})
+# What operating systems and network drives keep beside a user's folders, in lower case. A class may be called "#".
+_SYSTEM_FOLDERS = {"__macosx", "network trash folder", "temporary items", "lost+found", "__pycache__", "_vti_cnf"}
+_SYSTEM_FOLDERS |= {"$recycle.bin", "recycler", "system volume information", "found.000", "dfsrprivate", "~snapshot"}
+_SYSTEM_FOLDERS |= {"#recycle", "#snapshot", "@eadir", "@tmp", "@sharebin", "@synoresource", "@synologydrive"}
+_SYSTEM_FOLDERS |= {"@recycle", "@recently-snapshot", "@__thumb", "@transcode"}
 # Notes, labels and what programs leave beside pictures. Any other file may be a picture that cannot be read.
 _SIDE_FILES = {".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".db", ".ini", ".ico"}
 _SIDE_FILES |= {".py", ".ipynb", ".html", ".log"}
@@ -26,7 +32,7 @@ def normal(text: str) -> str:
 
 def entries(folder: Path) -> Iterator[Path]:
     names = (path.name for path in folder.iterdir())
-    visible = (name for name in names if not name.startswith(".") and name not in _SYSTEM_FOLDERS)
+    visible = (name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS)
     return (folder / name for name in sorted(visible, key=normal))
 
 
@@ -68,7 +74,9 @@ def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> Iterato
 
     others: list[Path] = []
 
-    def walk(current: Path) -> Iterator[Path]:
+    def walk(current: Path, depth: int) -> Iterator[Path]:
+        if depth > limits.FOLDER_DEPTH:
+            raise ValueError(f"{folder} holds folders that are nested deeper than the limit of {limits.FOLDER_DEPTH}")
         if (real := current.resolve()) in seen:
             if seen[real] != folder:
                 raise ValueError(f"through a link, the images of {current} are in both {seen[real]} and {folder}")
@@ -78,13 +86,13 @@ def image_files(folder: Path, owners: dict[Path, Path] | None = None) -> Iterato
             if owners is None and path.suffix.lower() in suffixes and not path.is_dir():
                 yield path
             elif is_folder(path, suffixes):
-                yield from () if leads_back(path) else walk(path)
+                yield from () if leads_back(path) else walk(path, depth + 1)
             elif path.suffix.lower() in suffixes:
                 yield path
             elif path.suffix.lower() not in _SIDE_FILES:
                 others.append(path)
 
-    yield from walk(folder)
+    yield from walk(folder, 1)
     if others:
         more = f", as are {len(others) - 1:,} more files in {folder}" if others[1:] else ""
         warnings.warn(f"{others[0]} does not have an image suffix, and is skipped{more}", stacklevel=1)
@@ -100,7 +108,7 @@ def _only_nests(folder: Path) -> bool:
     return not any(path.suffix.lower() in suffixes for path in entries(folder)) and bool(_subfolders(folder))
 
 
-def check_level(root: Path) -> None:
+def check_not_parts(root: Path, depth: int = 1) -> None:
     """Refuse a folder whose folders are the parts of a data set, such as `train/` and `val/`, and not its classes.
 
     A class may be called "train" too, so it takes a second part beside it, or nothing at all.
@@ -117,8 +125,5 @@ def check_level(root: Path) -> None:
             wanted = parts.get("train") or next(iter(parts.values()))
             advice = f"pass one of them, such as {wanted}" if nested else "sort the images into a folder for each class"
             raise ValueError(f"{root} holds the parts of a data set, {listed}, and not class folders; {advice}")
-    if len(folders) == 1 and not folders[0].is_symlink() and _only_nests(folders[0]):
-        check_level(folders[0])
-        if len(_subfolders(folders[0])) > 1:
-            sentence = f"{folders[0]} is read as one class; if its folders are the classes, pass it in place of {root}"
-            warnings.warn(sentence, stacklevel=1)
+    if len(folders) == 1 and depth < limits.FOLDER_DEPTH and not folders[0].is_symlink() and _only_nests(folders[0]):
+        check_not_parts(folders[0], depth + 1)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ckpd_fast.data.decoding import Preprocess, Sample
-from ckpd_fast.data.splits import by_class
 from ckpd_fast.events import Reporter
 from ckpd_fast.runtime import upload
 
@@ -68,11 +67,10 @@ def fingerprints(pixels: Tensor) -> Tensor:
 
 
 def digest_of(samples: Sequence[Sample], prepare: Preprocess) -> str:
-    """The `Images.digest` that a session on these samples has, without keeping their pixels."""
-    ordered = [sample for group in by_class(samples).values() for sample in group]
-    digest = _labels_digest(ordered)
-    for start in range(0, len(ordered), _CHUNK):
-        digest.update(prepare.batch(ordered[start : start + _CHUNK]).contiguous().numpy().data)
+    """The `Images.digest` of these samples, without keeping their pixels."""
+    digest = _labels_digest(samples)
+    for start in range(0, len(samples), _CHUNK):
+        digest.update(prepare.batch(samples[start : start + _CHUNK]).contiguous().numpy().data)
     return digest.hexdigest()
 
 

@@ -21,6 +21,11 @@ def by_class(samples: Iterable[Sample]) -> dict[str, list[Sample]]:
     return dict(sorted(groups.items()))
 
 
+def in_class_order(samples: Iterable[Sample]) -> list[Sample]:
+    """As a session takes them."""
+    return sorted(samples, key=lambda sample: sample.label)
+
+
 def draw(samples: list[Sample], count: int | None, seed: int | str) -> list[Sample]:
     """Up to `count` samples of each class, all of them for None. A class's draw does not depend on the others."""
     if count is None:
@@ -83,7 +88,7 @@ def session_lists(folder: Path) -> list[Path]:
         raise ValueError(f"--splits {folder} is not a folder")
     matches = ((re.fullmatch(r"session_(\d+)\.txt", path.name, re.IGNORECASE), path) for path in folder.iterdir())
     lists = {int(match[1]): path for match, path in matches if match}
-    numbers = range(1, max(lists, default=1) + 1)
+    numbers = range(1, max(1, len(lists.keys() - {0})) + 1)
     if missing := [number for number in numbers if number not in lists]:
         raise ValueError(f"{folder} has no session_{missing[0]}.txt")
     if 0 in lists:

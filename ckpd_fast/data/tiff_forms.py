@@ -7,7 +7,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _UNSIGNED, _FLOAT = 1, 3
 _ALPHA = ((1,), (2,))
 
@@ -36,15 +36,15 @@ def suits_pillow(tags: Any, loaded: bool = False) -> bool:
     """For a file that Pillow opens. Of colour that is `loaded` already, the high byte has to do."""
     model, bits, number, planes = _form(tags)
     if bits <= 8:
-        return number == _UNSIGNED
+        return number == _UNSIGNED and (loaded or model != _RGB or 0 not in tags.get(Tag.ExtraSamples, ()))
     if planes:
         return False
     if model == _BLACK_IS_ZERO:
         return bits <= 16 if number == _UNSIGNED else tags.prefix == b"II"
-    return model == _CMYK or (loaded and model == _RGB)
+    return loaded and model == _RGB
 
 
-def channels_for_vips(tags: Any) -> int:
+def channels_for_vips(tags: Any, note: Callable[[str], None]) -> int:
     """How many channels hold the picture and its transparency. Refuses a form that libvips may misread."""
     model, bits, number, planes = _form(tags)
     if model not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
@@ -59,12 +59,9 @@ def channels_for_vips(tags: Any) -> int:
     channels = colours + (extra[:1] in _ALPHA)
     if stored < channels or (stored > channels and model != _RGB):
         raise ValueError(_unsupported(f"a TIFF of {stored} channels that are not red, green and blue"))
-    return channels
-
-
-def name_extra_channels(tags: Any, note: Callable[[str], None]) -> None:
-    if 0 in tags.get(Tag.ExtraSamples, ()):
+    if stored > channels:
         note("a channel that is neither colour nor transparency is left out")
+    return channels
 
 
 def _unsupported(form: str) -> str:

@@ -23,6 +23,6 @@ class HeldOut:
     def evaluate(self, state: State, reporter: Reporter) -> scoring.Evaluation:
         """Score the images of all classes seen. Call it after each session, in order."""
         if state.history[-1]["changed_backbone"]:
-            self._cache.outdate(state.history[-1].get("frozen_stages", 0))
+            self._cache.outdate(state.history[-1]["frozen_stages"])
         truth = self._images.labels[self._images.labels < len(state.classes)]
         return scoring.evaluate(state, self._images.pixels.__getitem__, truth, reporter, self._cache)

@@ -4,32 +4,24 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ckpd_fast.config.loading import checked
-from ckpd_fast.config.names import EARLIER_PRESETS
+from ckpd_fast.config.loading import resumed
 from ckpd_fast.config.schema import FIXED_BY_BASE, Config
-from ckpd_fast.config.trees import differences
+from ckpd_fast.config.trees import flatten
 from ckpd_fast.data.benchmark import Benchmark
 from ckpd_fast.data.pixels import digest_of
-from ckpd_fast.data.splits import by_class
+from ckpd_fast.data.splits import by_class, in_class_order
 from ckpd_fast.experiments.held_out import HeldOut
 from ckpd_fast.state import State
+from ckpd_fast.storage import migrations
 from ckpd_fast.storage.manifest import read_manifest
 
-_FREE = ("runtime.", "data.root", "data.splits", "data.then")
 
-
-def same_settings(results: dict[str, Any], config: Config, out: Path) -> dict[str, Any]:
-    """The stopped run's `results`, once they are known to be of this config."""
-    if changed := _changed_settings(results["config"], config, out):
-        raise ValueError(
-            f"{out} cannot be resumed with other settings: it differs in {', '.join(changed)}. {EARLIER_PRESETS}"
-        )
-    return results
-
-
-def _changed_settings(stored: dict[str, Any], config: Config, source: Path) -> list[str]:
-    changed = differences(checked(stored, str(source)).model_dump(), config.model_dump())
-    return [key for key in changed if not key.startswith(_FREE)]
+def stopped_settings(config: Config, results: dict[str, Any], out: Path) -> Config:
+    """The settings that the run of these `results` began with, unless `config` contradicts them."""
+    config, conflicts = resumed(config, migrations.config(results["config"]), results.get("given", ()))
+    if conflicts:
+        raise ValueError(f"{out} cannot be resumed with other settings: it differs in {', '.join(conflicts)}")
+    return config
 
 
 def check_model(out: Path, model: Path | None, config: Config, benchmark: Benchmark, scored: int) -> None:
@@ -56,12 +48,12 @@ def _change_to_model(model: Path | None, config: Config, benchmark: Benchmark, s
                 return f"was edited by `rename`: {', '.join(renamed)}"
     # A session is saved before it is scored, so the model may be one ahead.
     for index, record in enumerate(history[scored:], scored):
-        if index > scored or [record["new_classes"]] != planned[index : index + 1] or record.get("extended_classes"):
-            taught = ", ".join(map(repr, record["new_classes"] + record.get("extended_classes", [])))
+        if index > scored or [record["new_classes"]] != planned[index : index + 1] or record["extended_classes"]:
+            taught = ", ".join(map(repr, record["new_classes"] + record["extended_classes"]))
             return f"has a session on {taught} that is not this run's, such as `learn` adds"
     if len(history) < scored:
         return f"was replaced by a model of {len(history)} sessions, where the run had scored {scored}"
-    changed = _changed_settings(manifest["config"], config, model)
+    changed = resumed(config, manifest["config"], flatten(config.model_dump()))[1]
     if len(history) == 1:  # A base session may be another run's, whose later settings differ.
         changed = [key for key in changed if key.partition(".")[0] in FIXED_BY_BASE]
     return f"was trained with other settings: {', '.join(changed)}" if changed else None
@@ -75,7 +67,8 @@ def check_images(out: Path, results: dict[str, Any], state: State, benchmark: Be
     changed = [
         f"the training images of session {index}"
         for index, record in enumerate(learned)
-        if index >= len(benchmark.sessions) or record["digest"] != digest_of(benchmark.sessions[index], prepare)
+        if index >= len(benchmark.sessions)
+        or record["digest"] != digest_of(in_class_order(benchmark.sessions[index]), prepare)
     ]
     # Results of the first release have no digest of these, only their counts.
     counts = list(accumulate(map(len, benchmark.held_out)))[: len(results["sessions"])]

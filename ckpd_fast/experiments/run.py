@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ckpd_fast import files, runtime
 from ckpd_fast.config.schema import Config
 from ckpd_fast.config.trees import differences
@@ -16,15 +18,18 @@ from ckpd_fast.experiments import resuming
 from ckpd_fast.experiments.cost import inference_cost
 from ckpd_fast.experiments.held_out import HeldOut
 from ckpd_fast.inference.scoring import Evaluation
+from ckpd_fast.inference.wording import listed
 from ckpd_fast.measure.environment import describe
 from ckpd_fast.ops.backends import recording
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.state import State, initial_state, suited
 from ckpd_fast.storage import model_folder
+from ckpd_fast.storage.manifest import CHECKPOINT
 from ckpd_fast.storage.resume import continues
-from ckpd_fast.training import session
 from ckpd_fast.training.admission import check_names, check_recipe
 from ckpd_fast.training.intake import with_levels
+from ckpd_fast.training.request import Request
+from ckpd_fast.training.session import run_session
 
 RESULTS = "results.json"
 _REPLACEMENT = ".replacement"
@@ -51,13 +56,19 @@ def run(
 ) -> Results:
     """Write `out/results.json` and `out/model` after each session. `base_run` lends its finished base session."""
     check_names(config)
+    begun = runtime.on_leader(lambda: _begun(out)) if resume else None
+    if begun:
+        wanted, config = config, resuming.stopped_settings(config, begun, out)
+        if changes := differences(wanted.model_dump(), config.model_dump()):
+            note = f"The run goes on with the values that it began with for {listed(changes)}."
+            Reporter(callback, len(begun["sessions"]), torch.device("cpu")).note(note)
     benchmark = load_benchmark(config.data, config.seed)
     with runtime.failing_together(runtime.world_size() > 1):
         check_readable([sample for shots in benchmark.sessions[1:] for sample in shots])
     with model_folder.claimed(out / "model"):
         draft = out / _REPLACEMENT
         runtime.on_leader(lambda: _clear_leftovers(out, draft))
-        pending = runtime.on_leader(lambda: _scored(draft) or model_folder.holds_checkpoint(draft / "model"))
+        pending = runtime.on_leader(lambda: _scored(draft) or model_folder.holds_work(draft / "model"))
         earlier = runtime.on_leader(lambda: _scored(out))
         going_on = continues(out / "model", resume=resume, overwrite=overwrite, results=earlier)
         holds_work = earlier or runtime.on_leader(lambda: model_folder.holds_model(out / "model"))
@@ -70,6 +81,14 @@ def run(
         model_folder.drop_checkpoint(out / "model")
         runtime.on_leader(lambda: _promote(draft, out))
         return results
+
+
+def _begun(out: Path) -> Results | None:
+    """Those of the run that `--resume` continues: a stopped replacement's, or else the folder's own."""
+    for folder in (out / _REPLACEMENT, out):
+        if _scored(folder) or ((folder / RESULTS).exists() and model_folder.holds_work(folder / "model")):
+            return read_results(folder)
+    return None
 
 
 def _scored(out: Path) -> Path | None:
@@ -100,7 +119,7 @@ def _run(
 ) -> Results:
     model = out / "model"
     with recording() as choices:
-        results = runtime.on_leader(lambda: resuming.same_settings(read_results(out), config, out)) if resume else None
+        results = runtime.on_leader(lambda: read_results(out)) if resume else None
         resumed = results and runtime.on_leader(lambda: model_folder.holds_model(model))
         source = model if resumed else base_run and base_run / "model"
         if not (results and results["complete"]):
@@ -143,18 +162,13 @@ def _run(
             if callback and event["kind"] != "session":
                 callback(event)
 
+        # A benchmark's labels are part of its protocol.
+        request = Request((), forward, model / CHECKPOINT, resume, trust_labels=True, exemplars=config.data.exemplars)
         write()
         for index in range(len(results["sessions"]), len(benchmark.sessions)):
             reporter = Reporter(callback, index, state.device)
             if index == len(state.history):
-                state = session.run_session(
-                    state,
-                    benchmark.sessions[index],
-                    forward,
-                    model / model_folder.CHECKPOINT,
-                    resume,
-                    exemplars=config.data.exemplars,
-                )
+                state = run_session(state, replace(request, samples=benchmark.sessions[index]))
                 with reporter.stage("save"):
                     model_folder.save(state, model)
             model_folder.drop_checkpoint(model)
@@ -173,6 +187,7 @@ def _header(config: Config, state: State, benchmark: Benchmark) -> Results:
         "format_version": files.FORMAT_VERSION,
         "complete": False,
         "config": config.model_dump(),
+        "given": sorted(config.origin.given),
         **describe(state.device),
         "precision": runtime.precision_on(config.runtime.precision, state.device),
         "shots": "listed" if config.data.splits else f"drawn with seed {config.seed}",

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from ckpd_fast import runtime
+from ckpd_fast import limits, runtime
 from ckpd_fast.config.idle import why_idle
 from ckpd_fast.config.loading import changed
 from ckpd_fast.config.schema import FIXED_BY_BASE, AdaptSettings, Config, SessionSchedule
@@ -37,6 +38,7 @@ def sweep(
     """
     # The base session keeps the config's own seed, so that each run's stored config reproduces it alone.
     config = changed(config, {"base.seed": config.base_seed})
+    limits.check("--vary", math.prod(map(len, grid.values())), limits.RUNS, "runs")
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     configs = {_folder_name(point): changed(config, point) for point in points}
     if len(configs) < len(points):

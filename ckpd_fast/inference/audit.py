@@ -10,6 +10,7 @@ from torch import Tensor
 from ckpd_fast import runtime
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.events import Callback, Reporter
+from ckpd_fast.inference.contradictions import contradictions
 from ckpd_fast.inference.scoring import chunk_size, features_of
 from ckpd_fast.state import State
 
@@ -37,7 +38,7 @@ class Finding(NamedTuple):
 
 def audit(state: State, samples: Sequence[Sample], callback: Callback | None) -> list[Finding]:
     """Misfiled images, worst first, and then the other findings. The model need not know the folder's classes."""
-    readable, features, thumbnails, unreadable = _read(state, samples, callback)
+    readable, features, scores, thumbnails, unreadable = _read(state, samples, callback)
     if not readable:
         raise ValueError(f"none of the images can be read; {unreadable[0].detail}")
     originals = _originals(features, thumbnails)
@@ -49,15 +50,16 @@ def audit(state: State, samples: Sequence[Sample], callback: Callback | None) ->
             copies.append(Finding(sample.name, sample.label, "duplicate", readable[first].name))
         elif original != number:
             copies.append(Finding(sample.name, sample.label, "conflict", readable[original].name))
-    misfiled = _misfiled(state, readable, features, originals)
+    misfiled = _misfiled(state, readable, features, scores, originals)
     return [*misfiled, *sorted(copies, key=lambda finding: finding.problem), *unreadable]
 
 
 def _read(
     state: State, samples: Sequence[Sample], callback: Callback | None
-) -> tuple[list[Sample], Tensor, Tensor, list[Finding]]:
+) -> tuple[list[Sample], Tensor, Tensor, Tensor, list[Finding]]:
+    """The readable samples, their features, the model's scores and their thumbnails; and the others."""
     prepare, reporter = state.classifier.backbone.preprocess, Reporter(callback, len(state.history) - 1, state.device)
-    readable, unreadable = [], []
+    readable, unreadable, scores = [], [], [torch.empty(0, len(state.classes))]
     features, thumbnails = [_vectors(state.classifier.memory.means[:0])], [torch.empty(0, 3 * _THUMBNAIL**2)]
     for chunk in reporter.track("evaluate", runtime.chunks(len(samples), chunk_size(state))):
         good, pixels, errors = prepare.readable(samples[chunk])
@@ -65,9 +67,11 @@ def _read(
         unreadable += [Finding(s.name, s.label, "unreadable", str(e)) for s, e in zip(bad, errors, strict=True)]
         if good:
             readable += good
-            features.append(_vectors(features_of(state, pixels)))
+            features.append(_vectors(found := features_of(state, pixels)))
+            with torch.no_grad():
+                scores.append(state.classifier.head(found).cpu())
             thumbnails.append(F.adaptive_avg_pool2d(pixels.float(), _THUMBNAIL).flatten(1))
-    return readable, torch.cat(features), torch.cat(thumbnails), unreadable
+    return readable, torch.cat(features), torch.cat(scores), torch.cat(thumbnails), unreadable
 
 
 def _vectors(features: Tensor) -> Tensor:
@@ -91,19 +95,25 @@ def _originals(features: Tensor, thumbnails: Tensor) -> Tensor:
     return originals
 
 
-def _misfiled(state: State, samples: Sequence[Sample], features: Tensor, originals: Tensor) -> Iterator[Finding]:
+def _misfiled(
+    state: State, samples: Sequence[Sample], features: Tensor, answers: Tensor, originals: Tensor
+) -> Iterator[Finding]:
     classes = list(dict.fromkeys([*state.classes, *(sample.label for sample in samples)]))
     numbers = {name: number for number, name in enumerate(classes)}
     labels = torch.tensor([numbers[sample.label] for sample in samples])
-    scores = _scores_by_the_others(features, labels, originals, _vectors(state.classifier.memory.means), len(classes))
+    # A class folder that is mostly wrong would vouch for itself, so there the model's answers stand in for the labels.
+    known = labels < len(state.classes)
+    wrong = torch.tensor([found.label for found in contradictions(state, answers[known], labels[known])]).long()
+    believed = torch.where(torch.isin(labels, wrong), answers.argmax(1), labels)
+    scores = _scores_by_the_others(features, believed, originals, _vectors(state.classifier.memory.means), len(classes))
     # The only image of a class that the model does not know has nothing to be compared with.
     judged = scores.gather(1, labels[:, None])[:, 0].isfinite().nonzero()[:, 0]
     if not len(judged):
         return
-    scores, labels = scores[judged], labels[judged]
+    scores, labels, believed = scores[judged], labels[judged], believed[judged, None]
     # Some labels are wrong, so no image may cost more than a label drawn at random would.
     temperatures = torch.logspace(0.5, 2, 16)
-    fits = [((t * scores).softmax(1).gather(1, labels[:, None]) + 0.1 / len(classes)).log().sum() for t in temperatures]
+    fits = [((t * scores).softmax(1).gather(1, believed) + 0.1 / len(classes)).log().sum() for t in temperatures]
     probabilities, rivals = (temperatures[torch.stack(fits).argmax()] * scores).softmax(1).max(1)
     leads = scores.amax(1) - scores.gather(1, labels[:, None])[:, 0]
     for row in leads.argsort(descending=True, stable=True).tolist():

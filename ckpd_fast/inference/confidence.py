@@ -95,6 +95,14 @@ def of(state: State) -> Confidence:
 
 def for_answers(state: State) -> Confidence:
     """As `of`, with a warning if it cannot be trusted."""
+    memory = state.classifier.memory
+    # The estimate for a class without sample features comes from its exemplar. Its mean would reject most images.
+    unfitted = torch.tensor([not fit for fit in fits(state)])[sessions_of_classes(state)]
+    if not memory.has_images and unfitted.index_fill(0, memory.owners.cpu(), False).any():
+        raise ValueError(
+            "without its file of training images, this model has no probabilities and no unknown threshold; fit them "
+            "with `ckpd fit-confidence MODEL FOLDER`"
+        )
     if reason := doubt(state):
         warnings.warn(reason, stacklevel=3)
     return of(state)

@@ -1,8 +1,6 @@
 """`ckpd fit-confidence`: probabilities and the unknown threshold from images that the model was not trained on."""
 
 import math
-import uuid
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,15 +10,18 @@ from torch import Tensor
 
 from ckpd_fast import runtime
 from ckpd_fast.data.decoding import Sample
-from ckpd_fast.data.pixels import fingerprints
 from ckpd_fast.events import Callback, Reporter
 from ckpd_fast.inference import confidence, scoring
 from ckpd_fast.inference.confidence import Fit
-from ckpd_fast.inference.wording import counted
-from ckpd_fast.state import State
+from ckpd_fast.inference.contradictions import refusal, refuse_contradictions
+from ckpd_fast.inference.copies import held_out_only
+from ckpd_fast.inference.wording import listed
+from ckpd_fast.state import State, with_edit
 
-# A session's classes are fitted if the folder has this many images of them.
-_FEWEST = 5
+# A session's classes are fitted if the folder has this many images, of most of them or of very many.
+_FEWEST, _MANY_CLASSES = 5, 20
+# At this accuracy, or at that of guessing, the labels are likelier to be wrong than the model.
+_HOPELESS = 0.05
 
 
 class Figures(NamedTuple):
@@ -38,34 +39,36 @@ class HeldOutFit:
     after: Figures
     images: int
     passed_over: list[str]
-    """The classes of the sessions that had too few images."""
+    """The classes of the sessions that had too few images or classes."""
 
-    def __init__(self, samples: Sequence[Sample], accept: float, callback: Callback | None) -> None:
+    def __init__(self, samples: Sequence[Sample], accept: float, trust_labels: bool, callback: Callback | None) -> None:
         if not 0 < accept < 1:
             raise ValueError(f"--accept: expected a share above 0 and below 1, such as 0.95; got {accept:g}")
-        self._samples, self._accept, self._callback = samples, accept, callback
+        self._samples, self._accept, self._trust_labels, self._callback = samples, accept, trust_labels, callback
         self._require_enough(len(samples))
 
     def applied_to(self, state: State) -> State:
         scores, labels = self._scored(state)
         sessions, fits = confidence.sessions_of_classes(state), confidence.fits(state)
-        sizes = sessions[labels].bincount(minlength=len(fits))
-        if sizes.max() < _FEWEST:
-            raise ValueError(f"too few images: the classes of at least one session need {_FEWEST} between them")
+        counts = labels.bincount(minlength=len(sessions))
+        if not (covered := [number for number in range(len(fits)) if _speak_for(counts[sessions == number])]):
+            lacking = [name for name, count in zip(state.classes, counts, strict=True) if count < counts.max() / 4]
+            raise ValueError(
+                f"too few images or classes: the classes of a session share one fit, which needs {_FEWEST} images and "
+                f"most of those classes. Add images{f' of {listed(lacking)}' if lacking else ''}"
+            )
         # Largest first, since the others borrow from those that are already fitted.
         fitted: list[Fit] = []
-        for session in sizes.argsort(descending=True, stable=True)[: int((sizes >= _FEWEST).sum())].tolist():
+        for session in sorted(covered, key=lambda number: -int(counts[sessions == number].sum())):
             fitted.append(self._fit(scores, labels, sessions == session, state.classes, fitted))
             fits[session] = fitted[-1]
         changed = confidence.with_fits(state, fits)
-        # As any edit, it gets a name, so that a learner opened earlier cannot undo it by saving.
-        *earlier, last = changed.history
-        changed = replace(
-            changed, history=[*earlier, last | {"edits": [*last.get("edits", ()), uuid.uuid4().hex[:16]]}]
-        )
+        changed = replace(changed, history=with_edit(changed.history, "fit-confidence"))
         self.before, self.after = (figures(confidence.of(s).cpu(), scores, labels) for s in (state, changed))
         self.images = len(labels)
-        self.passed_over = [name for name, size in zip(state.classes, sizes[sessions], strict=True) if size < _FEWEST]
+        self.passed_over = [
+            name for name, own in zip(state.classes, sessions.tolist(), strict=True) if own not in covered
+        ]
         return changed
 
     def _fit(self, scores: Tensor, labels: Tensor, members: Tensor, classes: list[str], others: list[Fit]) -> Fit:
@@ -86,36 +89,29 @@ class HeldOutFit:
             )
 
     def _scored(self, state: State) -> tuple[Tensor, Tensor]:
-        """Scores and labels, without the images that the model is known to have learned from."""
-        samples, memory = self._samples, state.classifier.memory
+        """Scores and labels, without the images that the model has learned from."""
+        samples = held_out_only(state, self._samples, "fit-confidence")
+        self._require_enough(len(samples))
         labels, prepare = scoring.class_numbers(state.classes, samples), state.classifier.backbone.preprocess
-        # A model of an earlier release has no fingerprints, but its exemplars show a training folder for what it is.
-        learned = torch.cat([memory.fingerprints.cpu(), fingerprints(memory.images)])
-        trained = torch.zeros(len(samples), dtype=torch.bool)
-
-        def pixels(chunk: slice) -> Tensor:
-            images = prepare.batch(samples[chunk])
-            trained[chunk] = torch.isin(fingerprints(images), learned)
-            return images
-
         reporter = Reporter(self._callback, len(state.history) - 1, state.device)
         chunks = reporter.track("evaluate", runtime.chunks(len(samples), scoring.chunk_size(state)))
-        scores = torch.cat([part.cpu() for _, part in scoring.score_chunks(state, pixels, chunks)])
-        if names := [samples[number].name for number in trained.nonzero()[:, 0].tolist()]:
-            unlisted = labels[trained][~torch.isin(labels[trained], memory.fingerprint_owners.cpu())]
-            spoiled = trained | torch.isin(labels, unlisted)
-            if spoiled.float().mean() >= 0.5:
-                raise ValueError(
-                    f"the model was trained on these images, such as {names[0]}, and they would give too high a "
-                    "threshold. Use images that the model has never seen"
-                )
-            warnings.warn(
-                f"left out {counted(int(spoiled.sum()), 'image')} that the model was trained on, such as {names[0]}",
-                stacklevel=1,
-            )
-            scores, labels = scores[~spoiled], labels[~spoiled]
-            self._require_enough(len(labels))
+        scored = scoring.score_chunks(state, lambda chunk: prepare.batch(samples[chunk]), chunks)
+        scores = torch.cat([part.cpu() for _, part in scored])
+        if not self._trust_labels:
+            refuse_contradictions(state, scores, labels, "these images")
+            accuracy = float((scores.argmax(1) == labels).float().mean())
+            if scores.shape[1] > 1 and accuracy <= max(1 / scores.shape[1], _HOPELESS):
+                raise ValueError(refusal(f"the model gets only {accuracy:.0%} of these images right"))
         return scores, labels
+
+
+def _speak_for(sizes: Tensor) -> bool:
+    """Whether so many images of each class of a session speak for all of its classes."""
+    if sizes.sum() < _FEWEST:
+        return False
+    # The second figure is as many classes of equal size as would be as varied.
+    present, effective = int(sizes.count_nonzero()), float(sizes.sum().square() / sizes.square().sum())
+    return effective >= _MANY_CLASSES or (2 * present > len(sizes) and 4 * effective > len(sizes))
 
 
 def figures(fitted: confidence.Confidence, scores: Tensor, labels: Tensor) -> Figures:

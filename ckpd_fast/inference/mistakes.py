@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ckpd_fast.data.decoding import Sample
+from ckpd_fast.data.splits import by_class
 from ckpd_fast.files import write_text
 from ckpd_fast.state import State
 
@@ -29,29 +30,27 @@ def write_page(state: State, samples: Sequence[Sample], predicted: Tensor, path:
     """One HTML file with the most confused pairs: the wrong images, beside images of the class that they went to."""
     from jinja2 import Environment
 
-    classes, cells, sizes = state.classes, defaultdict(list), defaultdict[str, int](int)
+    classes, cells, own = state.classes, defaultdict(list), by_class(samples)
     for sample, number in zip(samples, predicted.tolist(), strict=True):
         cells[sample.label, classes[number]].append(sample)
-        sizes[sample.label] += 1
     confused = [(true, given) for true, given in cells if true != given]
-    confused.sort(key=lambda pair: (-len(cells[pair]), sizes[pair[0]]))
-    # The pictures are cropped as the model sees them, which is often the reason for a mistake.
+    confused.sort(key=lambda pair: (-len(cells[pair]), len(own[pair[0]])))
+    # The pictures are shown as the model sees them, which is often the reason for a mistake.
     prepare = dataclasses.replace(state.classifier.backbone.preprocess, size=_SIDE)
 
     def pictures(chosen: Sequence[Sample]) -> list[dict[str, str]]:
         return [{"name": s.name, "file": Path(s.name).name, "source": _inline(prepare(s))} for s in chosen]
 
     def examples(name: str) -> list[dict[str, str]]:
-        stored = state.classifier.memory.images[classes.index(name)].cpu()
-        found = pictures(cells.get((name, name), [])[:_EXAMPLES])
-        return found or [{"name": name, "file": "a training image", "source": _inline(stored)}]
+        """Those that the model got right come first. A page is passed on, so it never shows an exemplar."""
+        return pictures((cells.get((name, name)) or own.get(name, []))[:_EXAMPLES])
 
     pairs = [
         {
             "true": true,
             "given": given,
             "count": len(cells[true, given]),
-            "of": sizes[true],
+            "of": len(own[true]),
             "back": len(cells.get((given, true), ())),
             "wrong": pictures(cells[true, given][:_WRONG]),
             "examples": examples(given),
@@ -62,11 +61,6 @@ def write_page(state: State, samples: Sequence[Sample], predicted: Tensor, path:
     mistakes = sum(len(cells[pair]) for pair in confused)
     page = Environment(autoescape=True, trim_blocks=True).from_string(source)
     write_text(path, page.render(pairs=pairs, all_pairs=len(confused), mistakes=mistakes, images=len(samples)))
-
-
-def is_replaceable(path: Path) -> bool:
-    """Whether there is no file, or only a page that `write_page` wrote."""
-    return not path.is_file() or b"<title>Confused classes</title>" in path.read_bytes()
 
 
 def _inline(pixels: Tensor) -> str:

@@ -25,7 +25,7 @@ def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
     """`after` with the confidence of every session brought up to date, and `confusable` in its last record."""
     # With one or two classes a head has no centre yet, and its scores change too much for a fit to follow them.
     outgrown = len(before.classes) < min(_SETTLED, len(after.classes))
-    fits: list[Fit | None] = [None] * len(after.history) if outgrown else [*_carried_over(before, after), None]
+    fits: list[Fit | None] = [None] * len(after.history) if outgrown else [*carried_over(before, after), None]
     sessions = confidence.sessions_of_classes(after)
     if unseen:
         for session in sessions[unseen.labels].unique().tolist():
@@ -62,7 +62,7 @@ def _joined(earlier: Fit, later: Fit) -> Fit:
     return replace(earlier, images=images, **mixed)
 
 
-def _carried_over(before: State, after: State) -> list[Fit | None]:
+def carried_over(before: State, after: State) -> list[Fit | None]:
     """The earlier sessions' fits, moved as a fit to their stored samples moves when the head changes.
 
     More classes and another whitening change every score, and the images that the fits came from are gone.

@@ -56,12 +56,13 @@ def estimate(state: State) -> tuple[Tensor, Tensor]:
 
 
 def remembered_scores(state: State, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores of these classes' samples, and the class of each. A class without any lends its exemplar."""
+    """The scores of these classes' samples, and the class of each. One without any lends an exemplar or its mean."""
     head, memory = state.classifier.head, state.classifier.memory
     own, missing = torch.isin(memory.owners, classes), classes[~torch.isin(classes, memory.owners)]
     parts = [(memory.samples[own], memory.owners[own])] if own.any() else []
     for chunk in runtime.chunks(len(missing), chunk_size(state)):
-        parts.append((features_of(state, memory.images[missing[chunk]]), missing[chunk]))
+        part = missing[chunk]
+        parts.append((features_of(state, memory.images[part]) if memory.has_images else memory.means[part], part))
     with inference(state.config.runtime.eval_precision, state.device):
         scores = [head.left_out(features, labels, memory.statistics()) for features, labels in parts]
     return torch.cat(scores), torch.cat([labels for _, labels in parts])

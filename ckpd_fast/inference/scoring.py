@@ -94,8 +94,8 @@ def chunk_size(state: State) -> int:
 
 def _get_ready(state: State) -> None:
     guard(state.device)
-    if state.config.runtime.eval_precision == "int8":
-        # A model that was trained without int8 has no scales yet, and takes them from its exemplars.
+    if state.config.runtime.eval_precision == "int8" and state.classifier.memory.has_images:
+        # A model that was trained without int8 takes its scales from its exemplars. Without those, it stays in fp32.
         state.classifier.backbone.prepare_int8(state.classifier.memory.images)
 
 

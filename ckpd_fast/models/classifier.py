@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast.data.sketches import SKETCH_BYTES
 from ckpd_fast.models.backbones import Backbone
 from ckpd_fast.models.heads import ClassStatistics, Head
 
@@ -15,7 +16,7 @@ class Memory(nn.Module):
 
     `extra_images` are further exemplars, of the classes `extra_owners`. `samples` are the features of a few images, of
     the classes `owners`; they serve confidence, and never training. `fingerprints` are hashes of all images that the
-    classes `fingerprint_owners` were taught, so that none counts twice.
+    classes `fingerprint_owners` were taught, so that none counts twice. `sketches` know near copies of them too.
     """
 
     images: Tensor
@@ -27,8 +28,17 @@ class Memory(nn.Module):
     extra_owners: Tensor
     fingerprints: Tensor
     fingerprint_owners: Tensor
+    sketches: Tensor
+    sketch_owners: Tensor
+    PICTURES = ("images", "extra_images", "extra_owners", "sketches", "sketch_owners")
+    """What shows the training images. It is stored apart, and a model scores without it."""
     _BY_CLASS = ("images", "means", "counts")
-    _OWNED = (("samples", "owners"), ("extra_images", "extra_owners"), ("fingerprints", "fingerprint_owners"))
+    _OWNED = (
+        ("samples", "owners"),
+        ("extra_images", "extra_owners"),
+        ("fingerprints", "fingerprint_owners"),
+        ("sketches", "sketch_owners"),
+    )
 
     def __init__(self, image_size: int, summary_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -41,6 +51,20 @@ class Memory(nn.Module):
         self.register_buffer("extra_owners", self.owners.clone())
         self.register_buffer("fingerprints", self.owners.clone())
         self.register_buffer("fingerprint_owners", self.owners.clone())
+        self.register_buffer("sketches", torch.zeros(0, SKETCH_BYTES, dtype=torch.uint8))
+        self.register_buffer("sketch_owners", self.owners.clone())
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images.shape[-1])
+
+    @property
+    def stored_images(self) -> int:
+        return len(self.images) + len(self.extra_images) if self.has_images else 0
+
+    def drop_images(self) -> None:
+        """Each exemplar is left with no pixels."""
+        self.images, self.extra_images = self.images[..., :0, :0].clone(), self.extra_images[..., :0, :0].clone()
 
     def grow(self, new: int) -> None:
         for name in self._BY_CLASS:
@@ -59,10 +83,9 @@ class Memory(nn.Module):
         return ClassStatistics(self.means, self.counts)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        # Models of earlier releases lack some of these.
         for name in chain(*self._OWNED):
             own = getattr(self, name)
-            setattr(self, name, own.new_empty(len(state.setdefault(prefix + name, own[:0])), *own.shape[1:]))
+            setattr(self, name, own.new_empty(len(state.get(prefix + name, own)), *own.shape[1:]))
         super()._load_from_state_dict(state, prefix, *arguments)
 
 

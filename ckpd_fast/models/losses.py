@@ -11,9 +11,9 @@ from torch import Tensor
 from ckpd_fast.models.selective import Signals
 
 
-def dot_regression(cosines: Tensor, lengths: Tensor | float) -> Tensor:
-    """½ (l·cos − l²)² / l² = ½ (cos − l)² for a target of length l; with l = 1, the paper's ½ (êᵀf̂ − 1)²."""
-    return 0.5 * (cosines - lengths).square()
+def dot_regression(cosines: Tensor) -> Tensor:
+    """The paper's ½ (êᵀf̂ − 1)²."""
+    return 0.5 * (cosines - 1).square()
 
 
 def signal_moments(signals: Signals, novel: Tensor) -> Tensor:

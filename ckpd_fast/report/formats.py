@@ -43,16 +43,24 @@ def markdown(table: Table) -> str:
     return line(table.header) + f"|---|{'--:|' * (len(table.header) - 1)}\n" + "".join(map(line, table.rows))
 
 
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@＝＋＠－-])|^(?=[\t\r])')
+
+
 def csv_text(rows: Iterable[Iterable[str]]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such text gets a leading apostrophe."""
+    """A spreadsheet would run a cell that starts like a formula, so such text gets a leading apostrophe.
+
+    One that splits at semicolons or tabs ignores our quotes, and starts a cell after each of those and each line break.
+    """
 
     def guarded(cell: str) -> str:
-        number = re.fullmatch(r"-\d+(\.\d+)?( ± [\d.]+)?", cell)
-        return f"'{cell}" if re.match(r"\s*[=+@-]|[\t\r]", cell) and not number else cell
+        return cell if re.fullmatch(r"-\d+(\.\d+)?( ± [\d.]+)?", cell) else _FORMULA.sub("'", cell)
 
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(guarded, row) for row in rows)
-    return text.getvalue()
+    def line(row: Iterable[str]) -> str:
+        # The writer quotes only the line breaks of its own terminator, so that has to hold both.
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(map(guarded, row))
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    return "".join(map(line, rows))
 
 
 _LATEX = str.maketrans(

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from ckpd_fast.files import replacing
+from ckpd_fast.files import MARK, replacing
 from ckpd_fast.report.groups import Group, Run
 
 # With more rows or columns than this, names would overlap.
@@ -24,11 +24,18 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+# So that a later command knows the file for one that it may replace.
+_MARKED: dict[str, dict[str, Any]] = {
+    **{suffix: {"metadata": {"Creator": MARK}} for suffix in (".png", ".svg", ".pdf", ".eps", ".ps")},
+    **{suffix: {"pil_kwargs": {"comment": MARK}} for suffix in (".jpg", ".jpeg")},
+}
+
+
 def save(figure: Figure, path: Path) -> None:
     """In the format that the suffix names."""
     # Many publishers refuse the Type 3 fonts that matplotlib embeds by default.
     with replacing(path if path.suffix else path.with_suffix(".png")) as draft, rc_context({"pdf.fonttype": 42}):
-        figure.savefig(draft, dpi=130)
+        figure.savefig(draft, dpi=130, **_MARKED.get(draft.suffix.lower(), {}))
 
 
 def _sessions_axis(axes: Axes, title: str) -> None:

@@ -1,16 +1,48 @@
 """The state of a session's training, saved now and then so that a killed run loses little."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ckpd_fast import files, runtime
-from ckpd_fast.config.names import EARLIER_PRESETS
 
-_KIND = "checkpoint"
+KIND = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a session started from. A checkpoint's header holds it."""
+
+    identity: str
+    """The session's name."""
+    config: dict[str, Any]
+    given: list[str]
+    """The settings that the user chose. The others came from a preset or from the model."""
+    base: bool
+    parent: str | None
+    """The last session or edit of the model that this one builds on, or that a base session will replace."""
+    digest: str
+    lent: str | None
+    """The digests of the session's images, and of those that it rehearses."""
+    layout: str
+    """Of the parameters' names, which a library's next version may order differently."""
+
+
+_CHANGES = {
+    "base": "it belongs to another kind of session",
+    "parent": "the model has been edited or taught since that session began",
+    "digest": "the images or their class names have changed",
+    "lent": "the images to rehearse have changed",
+    "layout": "the backbone's library has changed its version",
+}
+
+
+def refusal(path: Path, reason: str) -> ValueError:
+    return ValueError(f"{path} cannot be resumed: {reason}. Go back to what it began with, or delete it to start again")
 
 
 @dataclass(frozen=True)
@@ -18,41 +50,29 @@ class Checkpoint:
     """Holds only what training changes. The rest of a session's set-up is recomputed, and comes out the same."""
 
     path: Path
-    identity: str
-    """Of the session: the model before it, its settings and its images."""
+    start: Start
     resume: bool
-    layout: str = ""
-    """Of the parameters' names, which a library's next version may order differently."""
     extras: tuple[Tensor, ...] = ()
     """Other tensors that the steps change in place."""
-    base: bool = False
-    """Whether the session is a base session, which does not build on the model beside the file."""
 
     def check(self) -> None:
         """Refuse, before any work, a file that is not ours to replace or that belongs to another session."""
         runtime.on_leader(self._check)
 
     def _check(self) -> None:
-        if self.path.exists() and self.path.stat().st_size and files.kind_of(self.path) != _KIND:
+        if self.path.exists() and self.path.stat().st_size and files.kind_of(self.path) != KIND:
             raise FileExistsError(f"{self.path} is not a checkpoint of ours, or is damaged; move it away")
-        if header := self._read()[0]:
-            if header["identity"] != self.identity:
-                raise ValueError(
-                    f"{self.path} is from other images or settings; use those, or start again without resume"
-                    + (f". {EARLIER_PRESETS}" if self.base else "")
-                )
-            if header.get("layout", self.layout) != self.layout:
-                raise ValueError(
-                    f"{self.path} is from another version of the backbone's library; use that, or start again"
-                )
+        if self.resume and (header := files.header_of(self.path, KIND)):
+            for key, reason in _CHANGES.items():
+                if header.get(key) != getattr(self.start, key):
+                    raise refusal(self.path, reason)
 
     def save(self, optimizer: Optimizer, step: int) -> None:
         tensors: dict[str, Tensor] = {f"parameter/{index}": value for index, value in enumerate(_parameters(optimizer))}
         tensors |= {f"extra/{index}": value for index, value in enumerate(self.extras)}
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= files.prefixed(f"optimizer/{index}", state)
-        header = {"identity": self.identity, "layout": self.layout, "step": step, "base": self.base}
-        files.write(self.path, _KIND, header, tensors)
+        files.write(self.path, KIND, asdict(self.start) | {"step": step}, tensors)
 
     def restore(self, optimizer: Optimizer) -> int:
         """The number of steps already taken; 0 if there is nothing to resume."""
@@ -72,7 +92,7 @@ class Checkpoint:
     def _read(self) -> tuple[dict, dict[str, Tensor]]:
         if not (self.resume and self.path.is_file() and self.path.stat().st_size):
             return {}, {}
-        return files.read(self.path, _KIND, lambda header, tensors: (header, tensors))
+        return files.read(self.path, KIND, lambda header, tensors: (header, tensors))
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -52,6 +52,9 @@ def export(state: State, confidence: nn.Module, folder: Path, onnx: bool) -> Non
         _write(classifier, images, draft / "classifier", ["images", "scores"] if onnx else None)
         _write(confidence, scores, draft / "confidence", ["scores", "probabilities", "known"] if onnx else None)
         files.write_json(draft / "classifier.json", description)
+        # safetensors makes files that only their owner can read.
+        for path in (draft / "backbone").iterdir():
+            shutil.copymode(draft / "classifier.json", path)
         _move_in(draft, folder, onnx)
     (folder / _UNFINISHED).unlink()
 
@@ -70,6 +73,10 @@ def _write(module: nn.Module, example: Tensor, stem: Path, onnx_names: list[str]
     """`onnx_names` are those of the input and then of the outputs."""
     program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     program.example_inputs = None
+    # Each node's stack trace would name this machine's folders.
+    for graph in (part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)
     # torch's own writer ends the process when the disk is full.
     torch.export.save(program, archive := io.BytesIO())
     stem.with_suffix(".pt2").write_bytes(archive.getbuffer())

@@ -1,14 +1,17 @@
 """What a model folder says about itself. Reading it needs no torch."""
 
-import json
-import struct
 from pathlib import Path
 from typing import Any
 
 from ckpd_fast import files
+from ckpd_fast.storage import migrations
 
 MANIFEST = "model.json"
 CHECKPOINT = "checkpoint.safetensors"
+FORMAT_VERSION = 2
+
+Version = dict[str, Any]
+"""One version of a model: the manifest itself, or the one under its key `previous`."""
 
 
 def holds_model(folder: Path) -> bool:
@@ -23,48 +26,61 @@ def read_checkpoint_header(folder: Path) -> dict[str, Any] | None:
     return files.header_of(folder / CHECKPOINT, "checkpoint")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Version:
     if not holds_model(folder):
         hint = "; its training was stopped, and --resume continues it" if holds_checkpoint(folder) else ""
         hint = f"; did you mean {folder / 'model'}?" if holds_model(folder / "model") else hint
         raise FileNotFoundError(f"{folder} is not a model folder: it has no {MANIFEST}{hint}")
-    return files.read_json(folder / MANIFEST, ("weights", "sha256", "backbone", "config", "sessions", "carried"))
+    required = ("weights", "sha256", "backbone", "config", "sessions", "carried")
+    manifest = files.read_json(folder / MANIFEST, required, newest=FORMAT_VERSION)
+    with files.damage_named(folder / MANIFEST):
+        manifest = migrations.manifest(manifest)
+        return manifest | {key: manifest[key] for key in ("images", "previous")}
+
+
+def classes_of(history: list[dict[str, Any]]) -> list[str]:
+    return [name for record in history for name in record["new_classes"]]
+
+
+def stored_classes(folder: Path) -> list[str]:
+    return classes_of(read_manifest(folder)["sessions"])
+
+
+def files_of(version: Version | None) -> set[str]:
+    """The names of the tensor files of a version, and of the one before it."""
+    if not version:
+        return set()
+    return {Path(version[key]).name for key in ("weights", "images") if version[key]} | files_of(version["previous"])
 
 
 def read_info(folder: Path) -> dict[str, Any]:
-    """What `ckpd info` prints. The weights' checksum is not checked."""
+    """What `ckpd info` prints. No checksum is checked."""
     manifest = read_manifest(folder)
     weights = folder / Path(manifest["weights"]).name
     try:
-        counts, size = _counts(weights), weights.stat().st_size
+        size = weights.stat().st_size
+        with files.damage_named(weights):
+            counts, exemplars = migrations.image_counts(manifest, weights)
     except FileNotFoundError:
         if read_manifest(folder) != manifest:  # a writer has just replaced the model
             return read_info(folder)
         raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
+    if manifest["images"] and not (folder / Path(manifest["images"]).name).exists():
+        exemplars = 0
     with files.damage_named(folder / MANIFEST):
-        return describe(manifest["sessions"], counts, manifest["backbone"], manifest["config"]) | {"bytes": size}
-
-
-def _counts(weights: Path) -> list[int]:
-    """Read by hand, since importing NumPy for safetensors would be a third of `ckpd info`'s time."""
-    with files.damage_named(weights), weights.open("rb") as file:
-        header = file.read(min(int.from_bytes(file.read(8), "little"), weights.stat().st_size))
-        start, stop = json.loads(header)["classifier/memory.counts"]["data_offsets"]
-        file.seek(start, 1)
-        if len(content := file.read(stop - start)) < stop - start:
-            raise ValueError(f"{weights} is damaged or truncated")
-        return [count for (count,) in struct.iter_unpack("<q", content)]
+        facts = describe(manifest["sessions"], counts, exemplars, manifest["backbone"], manifest["config"])
+    return facts | {"bytes": size}
 
 
 def describe(
-    history: list[dict[str, Any]], counts: list[int], backbone: dict[str, Any], config: dict[str, Any]
+    history: list[dict[str, Any]], counts: list[int], exemplars: int, backbone: dict[str, Any], config: dict[str, Any]
 ) -> dict[str, Any]:
-    classes = [name for record in history for name in record["new_classes"]]
     return {
-        "classes": classes,
-        "images": dict(zip(classes, counts, strict=True)),
+        "classes": classes_of(history),
+        "images": dict(zip(classes_of(history), counts, strict=True)),
+        "stored_images": exemplars,
         "sessions": [
-            {key: record.get(key, []) for key in ("new_classes", "extended_classes", "images", "steps", "layers")}
+            {key: record[key] for key in ("new_classes", "extended_classes", "images", "steps", "layers")}
             for record in history
         ],
         "backbone": backbone["name"],

@@ -1,14 +1,11 @@
-"""The model folder: `model.json`, and the one safetensors file that it names.
+"""The model folder: `model.json`, and the files that it names for the model and for the version before its last change.
 
-A save writes a new weights file, then replaces `model.json` in one rename, then removes the old weights. Whenever it
-is stopped, the folder holds a whole model: the old one or the new.
+A change writes new files, then replaces `model.json` in one rename, then removes the files that it no longer names.
+Whenever it is stopped, the folder holds a whole model: the old one or the new.
 """
 
-import dataclasses
-import hashlib
 import re
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -18,23 +15,24 @@ from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from ckpd_fast import files, runtime
-from ckpd_fast.adapt import Plan, find_layers
-from ckpd_fast.config.loading import checked
-from ckpd_fast.models import rebuild_backbone
-from ckpd_fast.models.backbones import BackboneSpec, Standalone, stands_alone
-from ckpd_fast.models.heads import HEADS
-from ckpd_fast.seeds import seeded
-from ckpd_fast.state import State, assemble, lineage
+from ckpd_fast.config.trees import differences, flatten
+from ckpd_fast.state import State, forgotten_since, lineage
+from ckpd_fast.storage import versions
 from ckpd_fast.storage.manifest import (
     CHECKPOINT,
+    FORMAT_VERSION,
     MANIFEST,
+    Version,
+    files_of,
     holds_checkpoint,
     holds_model,
     read_checkpoint_header,
     read_manifest,
 )
 
-# While a save runs, it lists the weights files that are ours, so that the next one can clear up after a kill.
+Forget = Callable[[State, Sequence[str]], State]
+
+# While a change runs, it lists the tensor files that are ours, so that the next one can clear up after a kill.
 _JOURNAL = ".saving"
 
 
@@ -75,27 +73,44 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _clear_leftovers(folder: Path) -> None:
-    """Drafts, weights that a save has replaced or never finished, and the checkpoint of a session that is stored."""
+    """Drafts, files that a change has replaced or never finished, and the checkpoint of a session that is stored."""
     files.remove_drafts(folder)
-    current = _current_weights(folder)
+    current = _readable_manifest(folder)
     if holds_model(folder) and not current:
-        return  # A damaged manifest does not say which weights are the model's.
-    for name in _journal(folder) - current:
+        return  # A damaged manifest does not say which files are the model's.
+    for name in _journal(folder) - files_of(current):
         (folder / name).unlink(missing_ok=True)
     (folder / _JOURNAL).unlink(missing_ok=True)
     if current and (stopped := read_checkpoint_header(folder)):
-        # A base session's may be that of `train --overwrite`, whose session can have the stored one's name.
-        later = read_manifest(folder)["sessions"][1:]
-        if stopped.get("identity") in {record["id"] for record in later}:
+        # The session of a `train --overwrite` can have the name of the stored base session.
+        names = lineage(current["sessions"])
+        replaces_it = stopped.get("parent", names[-1]) in names
+        if stopped.get("identity") in names[1 if replaces_it else 0 :]:
             (folder / CHECKPOINT).unlink()
 
 
-def save(state: State, folder: Path, overwrite: bool = False) -> None:
-    """Without `overwrite`, a model may only replace an earlier state of itself."""
-    runtime.on_leader(lambda: _save(state, folder, overwrite))
+@contextmanager
+def _changing(folder: Path, new: set[str]) -> Iterator[None]:
+    """The block writes the files `new` and then the manifest. Those of ours that the manifest does not name then go."""
+    ours = _journal(folder) | files_of(_readable_manifest(folder)) | new
+    files.write_text(folder / _JOURNAL, "\n".join(ours))
+    try:
+        yield
+    finally:
+        for name in ours - files_of(_readable_manifest(folder)):
+            (folder / name).unlink(missing_ok=True)
+        (folder / _JOURNAL).unlink()
 
 
-def _save(state: State, folder: Path, overwrite: bool) -> None:
+def save(state: State, folder: Path, overwrite: bool = False, forget: Forget | None = None) -> None:
+    """Without `overwrite`, a model may only replace an earlier state of itself.
+
+    With `forget`, what it replaces is kept for `undo`, less the classes that have been forgotten since.
+    """
+    runtime.on_leader(lambda: _save(state, folder, overwrite, forget))
+
+
+def _save(state: State, folder: Path, overwrite: bool, forget: Forget | None) -> None:
     with lock(folder):
         _clear_leftovers(folder)
         if holds_model(folder) and overwrite and _is_foreign(folder / MANIFEST):
@@ -107,50 +122,78 @@ def _save(state: State, folder: Path, overwrite: bool) -> None:
                     f"{folder} holds sessions or changes that this model lacks, and saving would lose them; "
                     "save to another folder, or pass overwrite=True"
                 )
-        weights = folder / f"weights-{uuid.uuid4().hex[:12]}.safetensors"
-        backbone = state.classifier.backbone
-        tensors = files.prefixed("classifier", backbone.stable_weights(state.classifier.state_dict()))
-        carried = {backbone.stable_name(name): pair for name, pair in _carried(state).items()}
-        for name, (b, a) in carried.items():
-            tensors |= {f"carried/b/{name}": b, f"carried/a/{name}": a}
-        manifest = {
-            "weights": weights.name,
-            "classes": state.classes,
-            "backbone": dataclasses.asdict(state.classifier.backbone.spec),
-            "config": state.config.model_dump(exclude={"runtime": {"device"}}),
-            "sessions": state.history,
-            "carried": list(carried),
-        }
-        journal = _journal(folder) | _current_weights(folder) | {weights.name}
-        files.write_text(folder / _JOURNAL, "\n".join(journal))
-        try:
-            files.write(weights, "weights", {}, tensors)
-            files.write_json(folder / MANIFEST, manifest | {"sha256": _sha256(weights)})
-        finally:
-            for name in journal - _current_weights(folder):
-                (folder / name).unlink(missing_ok=True)
-            (folder / _JOURNAL).unlink()
+        new = versions.entry(state)
+        previous, rewritten = _previous(folder, new, forget) if forget else (None, None)
+        with _changing(folder, files_of(new | {"previous": previous})):
+            if previous and rewritten:
+                previous = versions.write(rewritten, previous, folder)
+            files.write_json(folder / MANIFEST, versions.write(state, new, folder) | {"previous": previous})
+
+
+def _previous(folder: Path, new: Version, forget: Forget) -> tuple[Version | None, State | None]:
+    """The version that `undo` will bring back once `new` is stored, and its state if its files have to be written."""
+    if not (current := _readable_manifest(folder)):
+        return None, None
+    before, after = lineage(current["sessions"]), lineage(new["sessions"])
+    changes = after[len(before) :] if after[: len(before)] == before else after
+    settings = set(differences(current["config"], new["config"])).intersection(flatten(current["config"]))
+    # Saving again is no change, and forgetting is none that could be undone.
+    if all(name.startswith("forget") for name in changes) and not settings:
+        previous = current["previous"]
+        if previous and changes and lineage(previous["sessions"])[0] != after[0]:
+            return None, None  # Another model's classes cannot be matched with the forgotten ones.
+    else:
+        previous = current | {"previous": None}
+    gone = forgotten_since(previous["sessions"], new["sessions"]) if previous else []
+    # An earlier format is written anew, since its weights file holds training images.
+    if not previous or (not gone and previous["format_version"] == FORMAT_VERSION):
+        return previous, None
+    try:
+        state = versions.build(previous, versions.read_tensors(previous, folder), folder)
+        state = forget(state, gone) if gone else state
+    except (FileNotFoundError, ValueError):
+        return None, None  # It is damaged, or had no other class.
+    return versions.entry(state), state
+
+
+def undo(folder: Path) -> tuple[Version, Version]:
+    """Put the previous version in the model's place. Returns the version that was undone, and that one."""
+    with lock(folder):
+        current = read_manifest(folder)
+        if not (previous := current["previous"]):
+            raise ValueError(f"{folder} holds no earlier version: only the last change can be undone, and only once")
+        versions.read_tensors(previous, folder)  # A whole model never gives way to a damaged one.
+        with _changing(folder, set()):
+            files.write_json(folder / MANIFEST, previous)
+        return current, previous
 
 
 def _is_foreign(manifest: Path) -> bool:
     """A damaged manifest of ours still starts with its version."""
-    return bool(text := manifest.read_bytes().strip()) and b"format_version" not in text
-
-
-def _carried(state: State) -> dict[str, tuple[Tensor, Tensor]]:
-    return {name: state.carried.factors[name] for name in state.carried.selected} if state.carried else {}
+    with manifest.open("rb") as file:
+        return bool(start := file.read(1 << 16).strip()) and b"format_version" not in start
 
 
 def _journal(folder: Path) -> set[str]:
-    path = folder / _JOURNAL
-    return set(re.findall(r"weights-[0-9a-f]{12}\.safetensors", path.read_text("utf-8"))) if path.is_file() else set()
+    text = (folder / _JOURNAL).read_text("utf-8") if (folder / _JOURNAL).is_file() else ""
+    return set(re.findall(r"(?:weights|images)-[0-9a-f]{12}\.safetensors", text))
 
 
-def _current_weights(folder: Path) -> set[str]:
+def _readable_manifest(folder: Path) -> Version | None:
     try:
-        return {Path(read_manifest(folder)["weights"]).name}
+        return read_manifest(folder)
     except (FileNotFoundError, ValueError):
-        return set()
+        return None
+
+
+def holds_work(folder: Path) -> bool:
+    return holds_model(folder) or holds_checkpoint(folder)
+
+
+def history(folder: Path) -> list[dict[str, Any]]:
+    """The records of the stored model's sessions; none if there is no model, or a damaged one."""
+    manifest = _readable_manifest(folder)
+    return manifest["sessions"] if manifest else []
 
 
 def load(folder: Path, device: str, scoring_only: bool = False) -> State:
@@ -159,41 +202,22 @@ def load(folder: Path, device: str, scoring_only: bool = False) -> State:
     With `scoring_only` it may open sooner, as a model that cannot learn or be saved.
     """
     place = runtime.pick_device(device)
-    state = runtime.on_leader(lambda: _load(folder, scoring_only))
+    state = runtime.on_leader(lambda: versions.build(*_read(folder), folder, scoring_only))
     state.classifier.to(place)
     return state
 
 
-def _load(folder: Path, scoring_only: bool) -> State:
-    manifest, tensors = _read(folder)
-    first_release = "classifier/memory.samples" not in tensors
-    with files.damage_named(folder / MANIFEST):
-        config = checked(manifest["config"], str(folder / MANIFEST))
-        HEADS.find(f"the head of the model in {folder}", config.head)
-        # A model without `levels` was taught with each deep image on a scale of its own, and keeps that.
-        spec, weights = BackboneSpec(**{"levels": None} | manifest["backbone"]), files.under("classifier", tensors)
-        with seeded():
-            if scoring_only and stands_alone(spec):
-                own_part = {name: weights.pop(name) for name in list(weights) if name.startswith("backbone.")}
-                classifier = assemble(Standalone(spec, own_part), config)
-            else:
-                classifier = assemble(rebuild_backbone(spec), config)
-            for record in manifest["sessions"]:
-                classifier.grow(len(record["new_classes"]))
-        backbone = classifier.backbone
-        own = {backbone.stable_name(name): name for name in find_layers(backbone)}
-        stored = {name: (tensors[f"carried/b/{name}"], tensors[f"carried/a/{name}"]) for name in manifest["carried"]}
-    try:
-        classifier.load_state_dict(backbone.own_weights(weights, classifier.state_dict()))
-    except RuntimeError as error:
-        raise ValueError(f"the weights in {folder} do not fit the model that {MANIFEST} describes: {error}") from error
-    if first_release and classifier.head.base_classes == 1 and classifier.head.uses_means:
-        # The first release centred such a model on its one base class, which could then never win.
-        classifier.head.fit(classifier.memory.statistics())
-    # The factors are already merged in. If the library has cut their layers differently since, `kpd` decomposes anew.
-    factors = {own.get(backbone.stable_name(name), ""): pair for name, pair in stored.items()}
-    carried = Plan({}, list(factors), factors) if factors and "" not in factors else None
-    return State(config, classifier.requires_grad_(False).eval(), manifest["sessions"], carried)
+def _read(folder: Path) -> tuple[Version, dict[str, Tensor]]:
+    """A writer may replace the model meanwhile. Each library has its own error for that, and images go unmissed."""
+    while True:
+        manifest = read_manifest(folder)
+        try:
+            tensors = versions.read_tensors(manifest, folder)
+            if "classifier/memory.images" in tensors or read_manifest(folder) == manifest:
+                return manifest, tensors
+        except (OSError, RuntimeError, ValueError):
+            if read_manifest(folder) == manifest:
+                raise
 
 
 def drop_checkpoint(folder: Path) -> None:
@@ -203,33 +227,10 @@ def drop_checkpoint(folder: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Delete a model that we wrote, and its folder unless something else is in it."""
-    if weights := _current_weights(folder):
-        # Listed first, so that a kill leaves neither a manifest without weights nor weights that nobody knows of.
-        files.write_text(folder / _JOURNAL, "\n".join(_journal(folder) | weights))
-    (folder / MANIFEST).unlink(missing_ok=True)
+    if holds_model(folder):
+        with _changing(folder, set()):
+            (folder / MANIFEST).unlink()
     _clear_leftovers(folder)
     (folder / ".lock").unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
-
-
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    while True:
-        manifest = read_manifest(folder)
-        weights = folder / Path(manifest["weights"]).name
-        try:
-            if _sha256(weights) != manifest["sha256"]:
-                raise ValueError(f"{weights} is damaged or truncated: its checksum is not the one in {MANIFEST}")
-            return manifest, files.read(weights, "weights", lambda _, tensors: tensors)
-        except (OSError, RuntimeError, ValueError):
-            # A writer may have replaced the model since the manifest was read. Each library has its own error for that.
-            if read_manifest(folder) != manifest:
-                continue
-            if not weights.exists():
-                raise FileNotFoundError(f"{weights}, which {MANIFEST} names, is missing") from None
-            raise
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,26 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckpd_fast import runtime
+from ckpd_fast.state import lineage
 from ckpd_fast.storage import model_folder
-from ckpd_fast.storage.manifest import CHECKPOINT, read_checkpoint_header, read_manifest
+from ckpd_fast.storage.manifest import read_checkpoint_header, read_manifest
 
 
 @contextmanager
-def adding_session(folder: Path, *, resume: bool) -> Iterator[None]:
+def adding_session(folder: Path, *, resume: bool, overwrite: bool) -> Iterator[None]:
     """Claim a folder for an incremental session, whose checkpoint will take the place of any that is there."""
 
     def check() -> None:
         stopped = read_checkpoint_header(folder)
-        if stopped and stopped.get("base"):
+        if stopped and (stopped.get("base") if resume else not overwrite):
             raise FileExistsError(
-                f"{folder} holds a base session that was stopped, and its checkpoint would be lost; repeat that "
-                f"command with --resume, or delete {folder / CHECKPOINT} to give it up"
-            )
-        if stopped and not resume:
-            warnings.warn(
-                f"{folder} holds the checkpoint of a stopped session, which this one replaces; "
-                "--resume continues a stopped session",
-                stacklevel=1,
+                f"{folder} holds a stopped `ckpd {'train' if stopped.get('base') else 'learn'}`, whose checkpoint "
+                "would be lost; repeat that command with --resume, or pass --overwrite alone to give it up"
             )
 
     with model_folder.claimed(folder):
@@ -38,13 +33,13 @@ def editing_model(folder: Path) -> Iterator[None]:
     """Claim a folder for a change that does not train. Says what the change means for a stopped session."""
 
     def report() -> None:
-        if not (stopped := read_checkpoint_header(folder)) or read_manifest(folder) == before:
-            return
-        if stopped.get("base"):
-            outcome = "resuming it will replace the model, and this change with it"
-        else:
-            outcome = "it began before this change, so repeat its command without --resume"
-        warnings.warn(f"{folder} holds the checkpoint of a stopped session; {outcome}", stacklevel=1)
+        stopped, after = read_checkpoint_header(folder), read_manifest(folder)
+        if stopped and after != before and stopped.get("parent") != lineage(after["sessions"])[-1]:
+            warnings.warn(
+                f"{folder} holds a stopped session that began before this change, so it cannot be resumed now; "
+                "repeat its command with --overwrite",
+                stacklevel=1,
+            )
 
     runtime.on_leader(lambda: read_manifest(folder))  # before the lock, which would create a mistyped folder
     with model_folder.claimed(folder):

@@ -15,7 +15,6 @@ from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training import loop, memory
 from ckpd_fast.training.adaptation import Outcome, open_for_base
 from ckpd_fast.training.batches import Batches, Thinning
-from ckpd_fast.training.focus import Focus
 from ckpd_fast.training.objective import Objective
 from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
@@ -50,7 +49,7 @@ def run(
         spread = torch.linspace(0, len(trained) - 1, min(len(trained), _CALIBRATION_TOKENS // backbone.grid**2 + 1))
         plan = open_for_base(backbone, config, views, trained[spread.long()], seed)
     groups = parameter_groups(classifier, schedule) if steps else []
-    frozen_stages, focus = backbone.frozen_stages(), None
+    frozen_stages = backbone.frozen_stages()
 
     # Train and merge.
     if groups:
@@ -61,13 +60,12 @@ def run(
         batches = Batches(views, trained, schedule.batch, seed, thinning=_thinning(schedule, classifier))
         if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))
-        focus = _focus(schedule, steps, classifier, len(images))
-        objective = Objective(classifier, views, schedule.losses, focus=focus)
+        objective = Objective(classifier, views, schedule.losses)
         steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     adapt.merge(backbone)
 
     # Remember.
-    fitted = lesson.finish(*_remembered(views, schedule.remember, focus, held_out, seed))
+    fitted = lesson.finish(_remembered(views, schedule.remember, held_out, seed))
     return Outcome(fitted, steps if groups else 0, frozen_stages, plan, held_out=held_out)
 
 
@@ -98,26 +96,8 @@ def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None
     return Thinning(patches, max(1, kept), schedule.drop_until)
 
 
-def _focus(schedule: BaseSchedule, steps: int, classifier: Classifier, images: int) -> Focus | None:
-    # Mixup blends pairs of rows, which sampling would part.
-    if schedule.focus == 1 or schedule.augment.mixup:
-        return None
-    width = classifier.head.summary_shape[0] if classifier.head.uses_means and schedule.remember else 0
-    return Focus(schedule.focus, round(schedule.focus_after * steps), images, width, classifier.backbone.device)
-
-
-def _remembered(
-    views: Views, limit: int | None, focus: Focus | None, held_out: Tensor, seed: int
-) -> tuple[Tensor, Tensor | None]:
-    """`limit` images of each class and all whose features training has left behind; and those features, if any."""
+def _remembered(views: Views, limit: int | None, held_out: Tensor, seed: int) -> Tensor:
+    """The images `held_out`, and others until each class has `limit`."""
     if not limit:
-        return views.new, None
-    labels = views.labels(views.new)
-    # Recompute the features of small classes.
-    reused = focus.seen & (labels.bincount()[labels] > limit) if focus else torch.zeros_like(labels, dtype=torch.bool)
-    images = memory.spread_over_each_class(labels, limit, seed, reused.index_fill(0, held_out, True))
-    if not (focus and reused.any()):
-        return images, None
-    features, fresh = focus.features[images], ~reused[images]
-    features[fresh] = views.features(images[fresh], "remember")
-    return images, features
+        return views.new
+    return memory.spread_over_each_class(views.labels(views.new), limit, seed, torch.isin(views.new, held_out))

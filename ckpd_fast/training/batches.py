@@ -1,7 +1,7 @@
 """Which rows each training step sees. A pure function of the seed and the step, so that a resumed run, or one on
 more devices, sees the same."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Batch:
-    """Image rows, then rows that hold a stored class mean. On the host, but for `picks` and `weights`."""
+    """Image rows, then rows that hold a stored class mean. On the host."""
 
     items: Tensor
     """The view and image of each image row, as `Views` numbers them."""
@@ -44,21 +44,12 @@ class Batch:
     """The class of each mean row."""
     targets: Targets
     step: int = 0
-    picks: Tensor | None = None
-    """If only a sample of the image rows counts, those. The device draws them, so the host knows only how many."""
-    weights: Tensor | None = None
-    """Of each pick's loss."""
     patches: Tensor | None = None
     """(image rows, kept): the patches that each row keeps, if it drops any."""
 
     @property
     def images(self) -> int:
-        return len(self.items if self.picks is None else self.picks)
-
-    @property
-    def counted(self) -> Tensor | slice:
-        """An index of the rows that count."""
-        return slice(None) if self.picks is None else self.picks
+        return len(self.items)
 
     def __len__(self) -> int:
         return self.images + len(self.means)
@@ -72,8 +63,6 @@ class Batch:
         return self.part(slice(2 * first, 2 * last), means)
 
     def part(self, images: slice, means: slice) -> "Batch":
-        if self.picks is not None and self.weights is not None:
-            return replace(self, picks=self.picks[images], weights=self.weights[images])
         count = len(self.items)
         targets = Targets(*(torch.cat([field[:count][images], field[count:][means]]) for field in self.targets))
         patches = None if self.patches is None else self.patches[images]

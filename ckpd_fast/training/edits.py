@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 
 from ckpd_fast.data.folders import normal
 from ckpd_fast.files import check_name
-from ckpd_fast.state import State
+from ckpd_fast.inference import confidence, review
+from ckpd_fast.state import State, class_places, with_edit
 
 
 def forget(state: State, names: Sequence[str]) -> State:
@@ -20,10 +20,22 @@ def forget(state: State, names: Sequence[str]) -> State:
         raise ValueError("names: there is no class to forget")
     if not (kept := [number for number, name in enumerate(state.classes) if name not in gone]):
         raise ValueError("that would forget every class; delete the model instead")
-    # The backbone is shared, since no state ever changes its own.
-    classifier = copy.deepcopy(state.classifier, {id(state.classifier.backbone): state.classifier.backbone})
-    classifier.keep(torch.tensor(kept, device=state.device))
-    return replace(state, classifier=classifier, history=_rewritten(state, lambda name: None if name in gone else name))
+    history = _rewritten(state, lambda name: None if name in gone else name)
+    for record, earlier in zip(history, state.history, strict=True):
+        if places := [place for name, place in class_places(earlier).items() if name in gone]:
+            record["forgotten"] = sorted([*record.get("forgotten", ()), *places])
+    smaller = _with_own_head(replace(state, history=with_edit(history, "forget")))
+    smaller.classifier.keep(torch.tensor(kept, device=state.device))
+    # Refitting moves the other classes' scores a little, and their thresholds have to follow.
+    refitted = _with_own_head(smaller)
+    refitted.classifier.head.refit(refitted.classifier.memory.statistics())
+    return confidence.with_fits(refitted, review.carried_over(smaller, refitted))
+
+
+def _with_own_head(state: State) -> State:
+    """The backbone is shared, since no state ever changes its own."""
+    backbone = state.classifier.backbone
+    return replace(state, classifier=copy.deepcopy(state.classifier, {id(backbone): backbone}))
 
 
 def rename(state: State, old: str, new: str) -> State:
@@ -33,7 +45,7 @@ def rename(state: State, old: str, new: str) -> State:
         raise ValueError("the new name is empty")
     if new in state.classes:
         raise ValueError(f"the model already has a class {new!r}")
-    return replace(state, history=_rewritten(state, lambda name: new if name == old else name))
+    return replace(state, history=with_edit(_rewritten(state, lambda name: new if name == old else name), "rename"))
 
 
 def _known(state: State, name: str) -> str:
@@ -46,11 +58,10 @@ def _known(state: State, name: str) -> str:
 def _rewritten(state: State, change: Callable[[str], str | None]) -> list[dict[str, Any]]:
     history = copy.deepcopy(state.history)
     for record in history:
-        for key in {"new_classes", "extended_classes"} & set(record):
+        for key in ("new_classes", "extended_classes"):
             record[key] = [name for name in map(change, record[key]) if name is not None]
-        pairs = (pair | {key: change(pair[key]) for key in ("class", "with")} for pair in record.get("confusable", ()))
+        pairs = (pair | {key: change(pair[key]) for key in ("class", "with")} for pair in record["confusable"])
         record["confusable"] = [pair for pair in pairs if None not in pair.values()]
         if offsets := record.get("confidence", {}).get("offsets"):
             record["confidence"]["offsets"] = {new: offsets[old] for old in offsets if (new := change(old)) is not None}
-    history[-1].setdefault("edits", []).append(uuid.uuid4().hex[:16])
     return history

@@ -12,6 +12,7 @@ from torch import Tensor
 from ckpd_fast import runtime
 from ckpd_fast.data.decoding import Sample, fit_levels
 from ckpd_fast.data.pixels import Images, fingerprints
+from ckpd_fast.data.sketches import sketches
 from ckpd_fast.models.classifier import Memory
 from ckpd_fast.state import State
 
@@ -39,9 +40,9 @@ def without_repeats(state: State, images: Images, samples: Sequence[Sample]) -> 
     taught = {sample.label for sample in samples}
     if taught.isdisjoint(classes):
         return images
-    # Released models have no fingerprints, but they do have each session's digest and an exemplar of each class.
+    # Models of version 0.1 have no fingerprints, but they do have each session's digest and an exemplar of each class.
     if any(
-        record["digest"] == images.digest and taught == {*record["new_classes"], *record.get("extended_classes", ())}
+        record["digest"] == images.digest and taught == {*record["new_classes"], *record["extended_classes"]}
         for record in state.history
     ):
         fresh = torch.zeros(len(images), dtype=torch.bool)
@@ -80,3 +81,5 @@ def keep_fingerprints(memory: Memory, images: Images) -> None:
     device = memory.fingerprints.device
     memory.fingerprints = torch.cat([memory.fingerprints, fingerprints(images.pixels).to(device)])
     memory.fingerprint_owners = torch.cat([memory.fingerprint_owners, images.labels.to(device)])
+    memory.sketches = torch.cat([memory.sketches, sketches(images.pixels).to(device)])
+    memory.sketch_owners = torch.cat([memory.sketch_owners, images.labels.to(device)])

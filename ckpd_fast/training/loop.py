@@ -84,7 +84,7 @@ def train(
     adapt.train_adapters(objective.classifier.backbone)
     stepper, pace = Stepper(objective, groups, schedule, config.runtime), Pace(steps, schedule)
     draws = config.adapt.dropout or objective.terms or objective.classifier.head.stochastic
-    checkpoint = checkpoint and replace(checkpoint, extras=objective.kept + pace.kept)
+    checkpoint = checkpoint and replace(checkpoint, extras=pace.kept)
     first = checkpoint.restore(stepper.optimizer) if checkpoint else 0
     device = stepper.parameters[0].device
     report_steps = 1 if device.type != "cuda" else _WINDOW if schedule.stop_loss else _GPU_REPORT_STEPS

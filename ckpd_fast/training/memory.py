@@ -102,13 +102,13 @@ class Lesson:
         self._earlier = self._earlier._replace(means=self._earlier.means + shifts[: len(self._earlier.means)])
         memory.means, memory.samples = memory.means + shifts, memory.samples + shifts[memory.owners]
 
-    def finish(self, items: Tensor, features: Tensor | None = None) -> Fitted | None:
+    def finish(self, items: Tensor) -> Fitted | None:
         """Store the means of the session's classes over `items`, and fit the head to the whole memory."""
         head, memory, views = self._classifier.head, self._classifier.memory, self._views
         if not head.uses_means:
             self._store(self._streamed(items, last=True))
             return None
-        features = views.features(items, "remember") if features is None else features
+        features = views.features(items, "remember")
         unfitted, labels, images = copy.deepcopy(head), views.labels(items), views.image(items)
         self._fit(items, features, last=True)
         sampled = spread_over_each_class(labels, max(2, min(_SAMPLES, _ALL_SAMPLES // head.classes)), 0)

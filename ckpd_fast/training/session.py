@@ -1,115 +1,118 @@
 """What every session does around its recipe: check and read the images, work on a copy, and write the record."""
 
 import copy
-import hashlib
-import json
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ckpd_fast import adapt, runtime
-from ckpd_fast.config.schema import FIXED_BY_BASE
-from ckpd_fast.data.decoding import Sample
 from ckpd_fast.data.pixels import Images, decode_all
-from ckpd_fast.data.splits import by_class
-from ckpd_fast.events import Callback, Reporter
+from ckpd_fast.data.splits import in_class_order
+from ckpd_fast.events import Reporter
 from ckpd_fast.inference import review, unseen
+from ckpd_fast.inference.check import MAX_DROP, Check
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed
-from ckpd_fast.state import State, lineage, suited
+from ckpd_fast.state import State, suited
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, base, incremental, intake, memory
+from ckpd_fast.training import admission, base, incremental, intake, memory, resuming
 from ckpd_fast.training.adaptation import Outcome, layer_name
+from ckpd_fast.training.request import Request
 
 
-def run_session(
-    state: State,
-    samples: Sequence[Sample],
-    callback: Callback | None,
-    checkpoint: Path | None,
-    resume: bool,
-    extend: bool = False,
-    *,
-    rehearse: Sequence[Sample] = (),
-    exemplars: int | None = None,
-) -> State:
-    """The state after learning `samples`. `state` itself is never changed, so a failure loses nothing.
+def run_session(state: State, request: Request) -> State:
+    """The state after one more session. `state` itself is never changed, so a failure loses nothing."""
+    reporter = Reporter(request.callback, len(state.history), state.device)
 
-    `rehearse` holds images of known classes, which serve as exemplars in this session alone. `exemplars` replaces the
-    setting `session.exemplars`, for a benchmark whose protocol fixes it.
-    """
-    groups = by_class(samples)
-    latest = state.history[-1] if resume and state.history else {"new_classes": []}
-    repeated = bool(groups) and list(groups) == sorted(latest["new_classes"] + latest.get("extended_classes", []))
-    if not repeated:
-        admission.check_classes(state, groups, extend)
-    state = suited(state, samples)
+    # Admit the request.
+    admission.check_request(state, request)
+    if not request.resume:
+        admission.check_classes(state, request)
+    state = suited(resuming.with_stopped_recipe(state, request, reporter), request.samples)
     admission.check_recipe(state)
     guard(state.device, state.classifier.head.ops)
-
-    known = set(state.classes)
-    new = [name for name in groups if name not in known]
-    reporter = Reporter(callback, len(state.history), state.device)
     if state.config.backbone.image_size == "auto" and not state.history:
         size = state.classifier.backbone.image_size
         reporter.note(f"Images are scaled to {size} pixels a side, which suits their size (backbone.image_size).")
-    ordered = [sample for group in groups.values() for sample in group]
+
+    # Read the images.
+    ordered = in_class_order(request.samples)
     state = intake.with_levels(state, ordered)
+    classes = [*state.classes, *sorted(request.classes - set(state.classes))]
     prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
-        images = decode_all(ordered, [*state.classes, *new], prepare, budget, reporter)
-        lent = decode_all(rehearse, state.classes, prepare, budget, reporter) if rehearse else None
-    if repeated and images.digest == state.history[-1]["digest"]:
-        if _identity(replace(state, history=state.history[:-1]), images, lent) != state.history[-1]["id"]:
-            raise ValueError(
-                "the model has already learned these images with other settings; there is nothing to resume"
-            )
+        images = decode_all(ordered, classes, prepare, budget, reporter)
+        lent = decode_all(request.rehearse, classes, prepare, budget, reporter) if request.rehearse else None
+    digests = images.digest, lent.digest if lent else None
+    if resuming.is_finished(state, request, *digests):
         return state
-    admission.check_classes(state, groups, extend)
+    start = resuming.start_of(state, request, *digests)
+    checkpoint = Checkpoint(request.checkpoint, start, request.resume) if request.checkpoint else None
+    if checkpoint:
+        checkpoint.check()
+
+    # Admit the images.
+    admission.check_classes(state, request)
     if not len(images := intake.without_repeats(state, images, ordered)):
         return state
-    extended = sorted(state.classes[label] for label in images.labels.unique().tolist() if label < len(known))
+    if not request.trust_labels:
+        admission.check_labels(state, classes, images, lent)
+    check = None
+    if request.check is not None:
+        max_drop = MAX_DROP if request.max_drop is None else request.max_drop
+        trained_on = [images, lent] if lent else [images]
+        check = Check(state, request.check, classes, trained_on, max_drop, request.callback)
 
-    identity = _identity(state, images, lent)
-    layout = _hash([name for name, _ in state.classifier.backbone.named_parameters()])
-    progress = Checkpoint(checkpoint, identity, resume, layout, base=not known) if checkpoint else None
-    if progress:
-        progress.check()
-    classifier = copy.deepcopy(state.classifier)
-    if "int8" in (state.config.runtime.precision, state.config.runtime.eval_precision):
+    # Learn.
+    old, taught = len(state.classes), images.labels.unique().tolist()
+    record = {"id": start.identity, "images": len(images), "digest": images.digest, "rehearsed": len(request.rehearse)}
+    record |= {"new_classes": classes[old:], "extended_classes": sorted(classes[n] for n in taught if n < old)}
+    learned = _learn(state, images, lent, record, reporter, checkpoint, request.exemplars)
+    if check:
+        learned.history[-1]["check"] = check.passed_by(learned)
+    reporter.emit("session", **copy.deepcopy(learned.history[-1]))
+    return learned
+
+
+def _learn(
+    state: State,
+    images: Images,
+    lent: Images | None,
+    record: dict[str, Any],
+    reporter: Reporter,
+    checkpoint: Checkpoint | None,
+    exemplars: int | None,
+) -> State:
+    """Run the recipe on a copy of the model, remember the images, and complete the session's `record`."""
+    config, classifier = state.config, copy.deepcopy(state.classifier)
+    if "int8" in (config.runtime.precision, config.runtime.eval_precision):
         classifier.backbone.prepare_int8(images.pixels)
     with torch.enable_grad():
         if state.history:
-            outcome = incremental.run(classifier, images, state, reporter, progress, lent)
+            outcome = incremental.run(classifier, images, state, reporter, checkpoint, lent)
         else:
-            share, seed = state.config.base.hold_out, state.config.base_seed
-            held_out = unseen.hold_out(images.labels, share, classifier.head.uses_means, seed)
-            outcome = base.run(classifier, images, state.config, reporter, progress, held_out)
-    settings = state.config.session
-    seed = derive_seed(state.config.seed if known else state.config.base_seed, len(state.history))
-    most = exemplars or settings.exemplars
-    memory.keep_exemplars(classifier.memory, images, len(known), most, settings.exemplars_mb, seed)
+            held_out = unseen.hold_out(
+                images.labels, config.base.hold_out, classifier.head.uses_means, config.base_seed
+            )
+            outcome = base.run(classifier, images, config, reporter, checkpoint, held_out)
+    seed = derive_seed(config.seed if state.history else config.base_seed, len(state.history))
+    most, megabytes = exemplars or config.session.exemplars, config.session.exemplars_mb
+    memory.keep_exemplars(classifier.memory, images, len(state.classes), most, megabytes, seed)
     intake.keep_fingerprints(classifier.memory, images)
 
-    record = {"id": identity, "images": len(images), "digest": images.digest}
-    record |= {"new_classes": new, "extended_classes": extended, "confusable": [], "rehearsed": len(rehearse)}
-    record["image_size"] = classifier.backbone.image_size
-    record |= _describe(outcome, classifier.backbone.stages)
-    carries = adapt.METHODS.find("adapt.method", state.config.adapt.method).once
+    record = record | {"confusable": [], "image_size": classifier.backbone.image_size}
+    carries = adapt.METHODS.find("adapt.method", config.adapt.method).once
     learned = replace(
         state,
         classifier=classifier.requires_grad_(False).eval(),
-        history=[*state.history, record],
+        history=[*state.history, record | _describe(outcome, classifier.backbone.stages)],
         carried=(outcome.trained or state.carried) if carries else None,
     )
     with reporter.stage("confidence"):
         learned = review.reviewed(state, learned, _unseen(learned, images, outcome))
     learned.history[-1]["stages"] = dict(reporter.seconds)
-    reporter.emit("session", **copy.deepcopy(learned.history[-1]))
     return learned
 
 
@@ -121,20 +124,6 @@ def _unseen(learned: State, images: Images, outcome: Outcome) -> unseen.Unseen |
     before = fitted.before if outcome.frozen_stages < learned.classifier.backbone.stages else None
     counts = learned.classifier.memory.counts.cpu()
     return unseen.cross_validated(fitted.images, fitted.features, fitted.labels, fitted.refit, before, held_out, counts)
-
-
-def _identity(state: State, images: Images, lent: Images | None) -> str:
-    """A name for the session that is the same whenever the model before it, its settings and its images are."""
-    config = state.config
-    if state.history:
-        parts: list[object] = [lineage(state.history)[-1], config.identity({"seed", "session", "adapt"})]
-    else:
-        parts = [config.base_seed, config.identity(set(FIXED_BY_BASE))]
-    return _hash([images.digest, *parts, *([lent.digest] if lent else [])])
-
-
-def _hash(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _describe(outcome: Outcome, stages: int) -> dict[str, Any]:

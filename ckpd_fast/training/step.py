@@ -63,7 +63,6 @@ class Stepper:
 
     def __call__(self, batch: Batch, lr_scale: float) -> Tensor:
         """Take the step. Returns this rank's part of the batch's loss."""
-        batch = self._objective.narrow(batch)
         ranks = runtime.world_size()
         most = self._most_images
         if batch.patches is not None:

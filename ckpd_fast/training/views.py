@@ -98,11 +98,11 @@ class Views:
         fresh = dict(zip(missing, self._fixed(torch.tensor(missing)), strict=True)) if missing else {}
         return torch.stack([self._cache[item] if item in self._cache else fresh[item] for item in numbers])
 
-    def drawn_inputs(self, items: Tensor, draws: Tensor, shares: Tensor, picks: Tensor | slice) -> Tensor:
-        """The same for the rows `picks` of a batch. Unless views are fixed, `draws` and Mixup's `shares` make them."""
+    def drawn_inputs(self, items: Tensor, draws: Tensor, shares: Tensor) -> Tensor:
+        """The same for the rows of a batch. Unless views are fixed, `draws` and Mixup's `shares` make them."""
         if self.settings.fixed_views:
-            return self.inputs(items)[picks]
-        images = augment(self._images(items)[picks], upload(draws, self._device)[picks], self.settings)
+            return self.inputs(items)
+        images = augment(self._images(items), upload(draws, self._device), self.settings)
         if self.settings.mixup:
             share = upload(shares[: len(images)], self._device)
             images = torch.lerp(images[partners(len(images), self._device)], images, share.view(-1, 1, 1, 1))

@@ -1,15 +1,19 @@
 """The commands that look after a model: fit-confidence, learn --check and --rehearse, audit, evaluate and export."""
 
 import csv
+import io
 import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from PIL import Image, ImageOps
 
 from ckpd_fast import Learner
 from ckpd_fast.cli import app, console
+from ckpd_fast.inference import scoring
 from ckpd_fast.storage import export
 from tests.tiny import pairs, picture, write_classes
 
@@ -76,7 +80,7 @@ def test_a_held_out_fit_outlasts_later_sessions_and_edits(ckpd, model):
         ("fit-confidence model held --accept 95", "above 0 and below 1"),
         ("fit-confidence model held --accept nan", "above 0 and below 1"),
         ("fit-confidence model held --accept 0.99", "needs at least 99 held-out images, and there are 40"),
-        ("fit-confidence model first", "was trained on these images"),
+        ("fit-confidence model first", "not held out"),
         ("fit-confidence model new --accept 0.5", "has not learned the class 'z'"),
         ("fit-confidence model broken", "bad.png"),
         ("fit-confidence nowhere held", "not a model folder"),
@@ -92,6 +96,14 @@ def test_a_held_out_fit_outlasts_later_sessions_and_edits(ckpd, model):
         ("evaluate model held --wrong held", "is a folder"),
         ("evaluate model held --page held/a/100.png/page.html", "cannot write"),
         ("evaluate model held --wrong confusion.html", "different files"),
+        ("evaluate model held --wrong held/a/100.png", "was not written by this command"),
+        ("evaluate model held --plot held/a/100.png", "was not written by this command"),
+        ("evaluate model held --page held/a/100.png", "was not written by this command"),
+        ("evaluate model held --wrong model/model.json --overwrite", "part of a model"),
+        ("learn model new --check first", "not held out"),
+        ("learn model new --check held --rehearse held", "not held out"),
+        ("learn model held --check held --extend", "not held out"),
+        ("undo model", "no earlier version"),
         ("predict model held nowhere.png", "nowhere.png"),
         ("audit model nowhere", "nowhere is not a folder"),
     ],
@@ -107,17 +119,19 @@ def test_bad_input_is_named_before_any_training_and_leaves_the_model(ckpd, model
 
 def test_check_refuses_a_session_that_hurts_an_old_class(ckpd, model):
     before, new = contents(model), twins(Path("new"), "twin", "b")
+    shutil.rmtree("held/b")
+    write_classes(Path("held"), "b", 60, first=100)
     for extra in (["--set", "runtime.checkpoint_seconds=0"], ["--out", "copy"]):
         message = ckpd("learn", model, new, "--check", "held", *extra, fails=True).message
         assert re.search(r"for b from 100% to \d+% \(now mostly mistaken for twin\)\.", message)
     assert contents(model) == before and not Path("copy").exists()
     learner = Learner.load(model)
     with pytest.raises(ValueError, match="the session was refused"):
-        learner.learn(new, check=pairs("b", 10, first=100), max_drop=5)
+        learner.learn(new, check=pairs("b", 60, first=100), max_drop=5)
     assert learner.classes == list("abde")
 
     printed = ckpd("learn", model, new, "--check", "held", "--max-drop", 100, "--rehearse", "first").err
-    assert "Found 1 class and 8 images" in printed and "The check passed on 40 images of 4 of the 4 old" in printed
+    assert "Found 1 class and 8 images" in printed and "The check passed on 90 images of 4 of the 4 old" in printed
     assert printed.count("is easily confused with") == 1 and "the other way round" in printed and "--extend" in printed
     learner = Learner.load(model)
     assert learner.sessions[-1]["rehearsed"] == 32 and learner.info()["images"]["a"] == 8
@@ -130,7 +144,7 @@ def test_resuming_into_another_folder_takes_only_this_session_s_result(ckpd, mod
     assert "already holds a model" in refused.message and not refused.err and contents("other") == other
     ckpd("learn", model, new, "--out", "copy")
     again = ckpd("learn", model, new, "--out", "copy", "--resume").err
-    assert "nothing new to learn" in again and "training" not in again and len(Learner.load("copy").sessions) == 2
+    assert "nothing new to learn" in again and "training:" not in again and len(Learner.load("copy").sessions) == 2
 
 
 def test_audit_finds_misfiled_images_that_the_model_has_learned_and_copies(ckpd, recipes):
@@ -211,3 +225,88 @@ def test_a_log_says_how_long_is_left_without_a_line_for_each_step(capsys, monkey
             callback({"kind": "step", "session": 0, "step": step, "steps": 400, "loss": 0.5})
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == "training: step 102 of 400, loss 0.500, about 10 min left" and 5 < len(lines) < 20
+
+
+def test_evaluate_replaces_only_what_it_wrote(ckpd, model):
+    for suffix in ("png", "pdf", "svg", "jpg"):
+        for _ in range(2):
+            ckpd("evaluate", model, "held", "--wrong", "wrong.csv", "--plot", f"plot.{suffix}")
+    Path("wrong.csv").write_bytes(notes := Path("wrong.csv").read_bytes().replace(b"\n", b",my note\r\n"))
+    picture("a", 0).save("confusion.png")
+    mine = Path("confusion.png").read_bytes()
+    assert "--overwrite" in ckpd("evaluate", model, "held", "--wrong", "wrong.csv", fails=True).message
+    assert "confusion.png was not written by this command" in ckpd("evaluate", model, "held").err
+    assert (Path("wrong.csv").read_bytes(), Path("confusion.png").read_bytes()) == (notes, mine)
+    ckpd("evaluate", model, "held", "--wrong", "wrong.csv", "--overwrite")
+    assert b"my note" not in Path("wrong.csv").read_bytes()
+
+
+def test_the_page_shows_only_images_that_were_scored(ckpd, model):
+    ckpd("evaluate", model, twins(Path("only"), "a", "b"))
+    page = Path("confusion.html").read_text("utf-8")
+    assert page.count("<img") == page.count('alt="only/a/') == 6
+
+
+@pytest.mark.parametrize("name", ["x\r=1+1.png", "y;=1+1;.png", "z\n@a.png", "t\t+1.png", 'q;"=1;.png'])
+def test_no_file_name_starts_a_formula(ckpd, model, name):
+    picture("a", 0).save(name, "PNG")
+    printed = ckpd("predict", model, name).out
+    for delimiter in ",;\t":
+        cells = [cell for row in csv.reader(io.StringIO(printed, newline=""), delimiter=delimiter) for cell in row]
+        assert not [cell for cell in cells if cell.startswith(tuple("=+@"))]
+    assert len(list(csv.reader(io.StringIO(printed, newline="")))) == 2
+
+
+def swapped(root):
+    return twins(twins(root, "a", "b"), "b", "a")
+
+
+def test_labels_that_contradict_the_model_are_refused_and_audited(ckpd, model):
+    before, folder = contents(model), write_classes(swapped(Path("mixed")), "d", 8, first=50)
+    new = write_classes(Path("new"), "z", 3)
+    for arguments in (["learn", model, folder, "--extend"], ["learn", model, new, "--rehearse", folder]):
+        message = ckpd(*arguments, fails=True).message
+        assert re.search(r"\d of 8 under a look like b, \d of 8 under b look like a\. ", message)
+    assert "contradict" in ckpd("fit-confidence", model, folder, fails=True).message
+    shutil.copytree("first/a", "again/other")
+    assert "8 of the 8 images of other are also images of a" in ckpd("learn", model, "again", fails=True).message
+    assert contents(model) == before
+    found = [(row["label"], row["detail"]) for row in rows(ckpd("audit", model, folder).out)]
+    assert sorted(found) == 8 * [("a", "b")] + 8 * [("b", "a")]
+    ckpd("learn", model, folder, "--extend", "--trust-labels")
+
+
+def test_a_stray_misfiled_image_does_not_stop_a_session(ckpd, model):
+    picture("b", 70).save("held/a/stray.png")
+    assert "extended a, b, d, e" in ckpd("learn", model, "held", "--extend").err
+
+
+@pytest.mark.parametrize("change", ["resized", "mirrored", "turned"])
+def test_near_copies_are_not_held_out(ckpd, model, change):
+    for path in list(Path("first").rglob("*.png")):
+        image = Image.open(path).resize((64, 64))
+        image = {"resized": image, "mirrored": ImageOps.mirror(image), "turned": image.rotate(90)}[change]
+        image.save(path.with_suffix(".jpg"), quality=95)
+        path.unlink()
+    new = write_classes(Path("new"), "z", 3)
+    for arguments in (["fit-confidence", model, "first"], ["learn", model, new, "--check", "first"]):
+        assert "not held out" in ckpd(*arguments, fails=True).message
+    shutil.copy("first/a/1.jpg", "held/a")
+    with pytest.warns(UserWarning, match="left out 1 image that"):
+        assert "Fitted to 40 held-out" in ckpd("fit-confidence", model, "held").err
+
+
+def test_one_class_does_not_speak_for_its_whole_session(ckpd, model):
+    folder = write_classes(Path("few"), "a", 30, first=100)
+    assert "Add images of b, d, e" in ckpd("fit-confidence", model, folder, fails=True).message
+
+
+@pytest.mark.parametrize(("lost", "passes"), [([2, 0], True), ([4, 0], True), ([5, 0], False), ([4, 4], False)])
+def test_the_check_allows_for_chance(ckpd, model, monkeypatch, lost, passes):
+    truth = torch.arange(2).repeat_interleave(16)
+    after = torch.where(torch.arange(32) % 16 < torch.tensor(lost)[truth], 4, truth)
+    monkeypatch.setattr(scoring, "classify", lambda state, *_: (truth, after if len(state.history) > 1 else truth))
+    new, held = write_classes(Path("new"), "z", 3), write_classes(Path("two"), "ab", 16, first=100)
+    done = ckpd("learn", model, new, "--check", held, "--set=session.steps=0", fails=not passes)
+    assert "could be chance" in done.err if passes else "mistaken for z" in done.message
+    assert "--rehearse" not in str(done.message)

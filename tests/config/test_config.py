@@ -13,17 +13,6 @@ def test_presets_load(name):
     assert load_config(name).name == name
 
 
-@pytest.mark.parametrize("weights", ["", "-21k"])
-@pytest.mark.parametrize(
-    ("data", "base", "session"), [("cifar100", 0.25, 0.25), ("miniimagenet", 0.25, 0.1), ("cub200", 0.2, 0.05)]
-)
-def test_the_papers_presets_are_kept_as_they_were_released(data, weights, base, session):
-    then, now = load_config(f"0.1/{data}{weights}"), load_config(f"{data}{weights}")
-    assert (then.base.lr, then.session.lr, then.etf.shrinkage, then.etf.class_weight) == (base, session, None, 0)
-    assert (then.name, then.data, then.backbone, then.adapt) == (now.name, now.data, now.backbone, now.adapt)
-    assert now.etf.shrinkage == load_config("small-paper").etf.shrinkage
-
-
 def test_a_file_extends_a_preset_and_overrides_win(tmp_path):
     text = '\ufeffextends = "small"\r\n\r\n[adapt]\r\nrank = 9\r\ntop_k = "none"\r\ndropout = 0.5\r\n'
     (tmp_path / "mine.toml").write_bytes(text.encode())

@@ -15,7 +15,6 @@ from ckpd_fast.experiments.sweep import sweep
     [
         ("small-paper", "session.margin", 0.2, {}, "etf head"),
         ("small", "adapt.fixed_a", True, {"adapt.method": "lora"}, "methods ckpd"),
-        ("small", "base.focus", 0.5, {"base.augment.mixup": 0.2}, "Mixup"),
         ("small", "etf.states", 4, {}, "head is etf"),
         ("small", "session.lr", 0.1, {}, "session.backbone_lr"),
         ("baseline", "adapt.rank", 128, {}, "no adapters"),

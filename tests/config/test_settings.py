@@ -73,7 +73,6 @@ CASES = {
     "etf.delta_rank": 2,
     "etf.vertices": 12,
     "etf.dr_weight": 3,
-    "etf.balance": True,
     "etf.settled_lr_scale": 0.1,
     "etf.suppress_base": 50,
     "etf.excite_novel": 50,
@@ -95,9 +94,7 @@ CASES = {
     "data.exemplars": 2,
     "session.exemplars_mb": (0, {"data.exemplars": 2}),
     "base.seed": 1,
-    "base.focus": (0.5, PROTOTYPE),
     "base.remember": 3,
-    "base.focus_after": (0.5, PROTOTYPE | {"base.focus": 0.5}),
     "prototype.between": (1, PROTOTYPE),
     "prototype.between_classes": (20, PROTOTYPE | {"prototype.between": 1}),
     "prototype.recentre": (True, PROTOTYPE),
@@ -127,7 +124,7 @@ CASES = {
 }
 OWN_TESTS = (
     {"base.hold_out", "session.exemplars"}
-    | {"runtime.cuda_graph", "name", "data.name", "data.root", "data.splits", "data.then"}
+    | {"runtime.cuda_graph", "name", "data.name", "data.root", "data.splits", "data.then", "data.level"}
     | {
         f"runtime.{key}"
         for key in ("device", "eval_precision", "micro_batch", "cache_mb", "compile", "checkpoint_seconds")
@@ -173,6 +170,9 @@ def test_the_sources_of_data(outcome, dataset, tmp_path):
     for number, labels in enumerate(("ab", "c"), 1):
         (tmp_path / f"session_{number}.txt").write_text("".join(f"{c}/{i}.png\n" for c in labels for i in range(3)))
     assert outcome({"data.root": str(other)}) != outcome({})
+    for part in ("train", "test"):
+        shutil.copytree(dataset / part, tmp_path / "nested" / part / "letters")
+    assert outcome({"data.root": str(tmp_path / "nested"), "data.level": 2}) == outcome({})
     assert list(outcome({"data.splits": str(tmp_path)})[0][-1][0]) == list("abc")
     assert list(outcome({"data.name": "digits", "data.root": None, "data.base_images": 3})[0][-1][0]) == list("012345")
 

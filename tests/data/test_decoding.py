@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
+from ckpd_fast import limits
 from ckpd_fast.config.schema import AugmentSettings
-from ckpd_fast.data import pictures
 from ckpd_fast.data.augment import DRAWS, augment
 from ckpd_fast.data.decoding import Preprocess, Sample
 from ckpd_fast.data.folders import class_folders, labelled
@@ -51,7 +51,7 @@ def test_arrays_and_tensors():
 
 def test_corrupt_and_oversized_images_are_named(tmp_path, monkeypatch):
     CLEAN.save(path := tmp_path / "x.png")
-    monkeypatch.setattr(pictures, "MAX_PIXELS", 255)
+    monkeypatch.setattr(limits, "PIXELS", 255)
     with pytest.raises(ValueError, match=r"x\.png: 16×16 pixels is over the limit"):
         pixels(path)
     monkeypatch.undo()

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, features
 
-from ckpd_fast.data.decoding import Preprocess, Sample, fit_levels
-from ckpd_fast.data.pictures import decode
+from ckpd_fast.data.decoding import Preprocess, Sample, decode, fit_levels
 from tests.data.test_ordinary_files import difference, write_png
 
 tifffile = pytest.importorskip("tifffile")
@@ -186,9 +185,43 @@ def test_equal_values_are_equally_bright(tmp_path, kind):
     assert pixels[:, :, 1:].unique().tolist() == [249 if kind.endswith("tif") else 62]
 
 
-def test_values_that_the_scale_does_not_suit_are_named():
+def test_a_scale_that_would_lose_the_picture_is_refused():
     sample = Sample(np.full((8, 8), 3000, np.uint16), "", "x")
-    with pytest.warns(UserWarning, match="x: 100.0% of its values lie outside .* 0 to 1023"):
+    with pytest.raises(ValueError, match=r"x: 100.0% of its values lie outside .* 0 to 1023"):
         Preprocess(8, "nearest", None, levels={"integer": [0, 1023]})(sample)
-    with pytest.warns(UserWarning, match="x: it is nearly black"):
+    with pytest.raises(ValueError, match="x: it would be nearly black"):
         Preprocess(8, "nearest", None)(sample)
+    dim = [Sample(GREY.astype(np.uint16), name, name) for name in "ab"]
+    with pytest.raises(ValueError, match="from 0 to 255, and would be nearly blank"):
+        fit_levels({"integer": [0, 65535]}, dim)
+
+
+@pytest.mark.parametrize(("offset", "hot"), [(0, 65535), (29_000, 29_000)], ids=["hot pixel", "thermal"])
+def test_the_first_scale_keeps_the_contrast(offset, hot):
+    values = offset + 4 * np.tile(GREY, (2, 2)).astype(np.uint16)
+    values[5, 5] = hot
+    picture = np.asarray(decode(values, fit_levels({}, [Sample(values, "a", "x")])))
+    assert picture.std() > 0.45 * GREY.std()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_16_bit_colour_that_pillow_would_darken_is_refused(tmp_path, way):
+    twelve_bits = (COLOUR / 255 * 4095).round().astype(">u2").tobytes()
+    (path := tmp_path / "x.ppm").write_bytes(b"P6 40 24 4095\n" + twelve_bits)
+    assert difference(decode(WAYS[way](path)), COLOUR) == 0
+    path.write_bytes(b"P6 40 24 65535\n" + twelve_bits)
+    Image.fromarray(COLOUR).save(tmp_path / "x.sgi", bpc=2)
+    Image.fromarray(COLOUR).save(file := io.BytesIO(), "JPEG2000", no_jp2=True)
+    (tmp_path / "x.j2k").write_bytes(file.getvalue()[:42] + b"\x0f\1\1" * 3 + file.getvalue()[51:])
+    for name in ("x.ppm", "x.sgi", "x.j2k"):
+        with pytest.raises(ValueError, match=r"a 16-bit \w+ file .* save it as a PNG"):
+            decode(WAYS[way](tmp_path / name))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(("ink", "backdrop"), [(255, 128), (240, 128), (0, 255), (128, 255)])
+def test_a_shape_on_transparency_is_kept(mode, ink, backdrop):
+    shape = Image.fromarray(np.dstack([np.full_like(COLOUR, ink), 255 * (GREY > 99).astype(np.uint8)]))
+    shape.convert(mode).save(file := io.BytesIO(), "PNG")
+    assert difference(decode(file.getvalue()), rgb(np.where(GREY > 99, ink, backdrop))) == 0
+    assert difference(decode(file.getvalue(), grey_backdrop=False), rgb(np.where(GREY > 99, ink, 255))) == 0

@@ -76,6 +76,8 @@ def test_an_image_folder_keeps_its_16_bits(tmp_path):
     Image.fromarray(np.full((4, 4), 257 * 100, np.uint16)).save(tmp_path / "a/x.png")
     (sample,) = labelled(pytest.importorskip("torchvision.datasets").ImageFolder(tmp_path))
     assert sample.picture().getpixel((0, 0)) == (100, 100, 100)
+    with pytest.raises(ValueError, match="torchvision's loader would clip"):
+        labelled(pytest.importorskip("torchvision.datasets").ImageFolder(tmp_path, np.array))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +100,43 @@ def test_a_class_may_be_a_train(tmp_path, classes):
 
 def test_a_folder_too_high_and_files_that_are_passed_over_are_named(tmp_path):
     root = write_classes(tmp_path / "photos", "ab", 1)
-    with pytest.warns(UserWarning, match="photos is read as one class"):
+    with pytest.raises(ValueError, match="level 1 has 1, level 2 has 2"):
         class_folders(tmp_path)
     for name in ("1.cr3", "2.dcm", "labels.txt"):
         (root / "a" / name).touch()
     with pytest.warns(UserWarning, match=r"1\.cr3 .* is skipped, as are 1 more"):
         assert len(class_folders(root)) == 2
+
+
+def test_folders_within_folders_are_refused_until_the_level_is_named(tmp_path):
+    write_classes(tmp_path, ["fruit/apple/red", "fruit/apple/green", "fruit/pear", "cartons/milk"], 1)
+
+    def classes(*arguments, **options):
+        return sorted({sample.label for sample in class_folders(tmp_path, *arguments, **options)})
+
+    with pytest.raises(ValueError, match=r"level 1 has 2, level 2 has 3, level 3 has 4\. Name the level"):
+        classes()
+    assert classes(1) == classes(known=["fruit", "cartons"]) == classes(known=["fruit"]) == ["cartons", "fruit"]
+    assert classes(2) == classes(known=["milk", "apple", "pear", "plum"]) == ["apple", "milk", "pear"]
+    assert classes(3) == classes(9) == ["green", "milk", "pear", "red"]
+
+
+def test_a_class_may_keep_some_images_in_folders(tmp_path):
+    write_classes(tmp_path, "a", 5)
+    write_classes(tmp_path, ["a/more", "a/blurred", "b/images"], 2)
+    assert [sample.label for sample in class_folders(tmp_path)] == list(9 * "a" + "bb")
+
+
+def test_the_folders_of_network_drives_are_no_classes(tmp_path):
+    write_classes(tmp_path, ["#", "@", "#recycle/a", "#snapshot", "@Recycle", "$Recycle.Bin", "#/@eaDir"], 1)
+    (tmp_path / "lost+found").mkdir(0)
+    assert [sample.label for sample in class_folders(tmp_path)] == ["#", "@"]
+
+
+def test_an_empty_label_is_refused(tmp_path):
+    ((image, _),) = pairs("a", 1)
+    for data, class_names in (([(image, "")], None), ([(image, " ")], None), ([(image, 0)], [""])):
+        with pytest.raises(ValueError, match=r"data\[0\] has an empty label"):
+            labelled(data, class_names)
+    with pytest.raises(ValueError, match="blank name"):
+        labelled(write_classes(tmp_path, " ", 1))

@@ -18,7 +18,7 @@ from tests.tiny import pairs
 pytestmark = pytest.mark.gpu
 RECIPES = {
     "etf": {"base.augment": {"crop": 0.6, "flip": True, "jitter": 0.4, "cutout": 0.25, "mixup": 0.2}},
-    "prototype": {"base.focus": 0.5, "base.focus_after": 0, "base.remember": 2, "base.optimizer": "adamw"}
+    "prototype": {"base.remember": 2, "base.optimizer": "adamw"}
     | {"base.clip": 1, "session.replay": 4, "session.distill": 1, "adapt.blocks": 1, "adapt.dropout": 0.1}
     | {"session.augment": {"views": 2, "warp": 0.1}, "runtime.micro_batch": 4},
 }

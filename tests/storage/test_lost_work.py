@@ -68,7 +68,7 @@ def add_users_files(folder):
     shutil.copy(folder / model_folder.read_manifest(folder)["weights"], folder / "weights-0123456789ab.safetensors")
     for name in ("notes.txt", ".tmp-notes", "model.json.tmp", "weights-old.safetensors.tmp"):
         (folder / name).write_text("mine")
-    ours = (model_folder.MANIFEST, model_folder.read_manifest(folder)["weights"])
+    ours = (model_folder.MANIFEST, *model_folder.files_of(model_folder.read_manifest(folder)))
     return {path: content for path, content in contents(folder).items() if path.name not in ours}
 
 
@@ -77,7 +77,7 @@ def test_learning_and_retraining_delete_only_what_we_wrote(train, tmp_path):
     theirs = add_users_files(tmp_path / "model")
     assert command("learn", tmp_path / "model", write_classes(tmp_path / "new", "x", 2)) == train("--overwrite") == 0
     after = contents(tmp_path / "model")
-    assert after.items() >= theirs.items() and len(after) == len(theirs) + 2
+    assert after.items() >= theirs.items() and len(after) == len(theirs) + 5
 
 
 def test_a_run_replaces_only_what_it_wrote(run, tmp_path):
@@ -143,7 +143,7 @@ def test_a_retraining_resumes_beside_the_finished_model(train, tmp_path, interru
     assert train("--overwrite") == 0
     steps = interrupt(4)
     assert "stopped" in train("--overwrite", "--seed=1")
-    assert "other images or settings" in train("--resume", "--seed=2")
+    assert "other settings for seed" in train("--resume", "--seed=2")
     assert train("--resume", "--seed=1") == 0 and len(steps) == 7
     torch.testing.assert_close(ckpd.Learner.load(tmp_path / "model").model.state_dict(), wanted, rtol=0, atol=0)
 
@@ -159,16 +159,18 @@ def learner(recipes):
 def test_a_reader_whose_weights_are_replaced_gets_the_new_model(learner, tmp_path, monkeypatch, moment):
     learner.save(tmp_path)
     learner.learn(pairs("c", 2))
-    owner = model_folder if moment == "_sha256" else model_folder.files
+    owner = model_folder.versions if moment == "_sha256" else model_folder.files
     original = getattr(owner, moment)
 
     def overtaken(*arguments):
         monkeypatch.setattr(owner, moment, original)
         learner.save(tmp_path)
+        learner.rename("c", "z")  # The first change only makes those weights the earlier version's.
+        learner.save(tmp_path)
         return original(*arguments)
 
     monkeypatch.setattr(owner, moment, overtaken)
-    assert ckpd.Learner.load(tmp_path).classes == list("abc")
+    assert ckpd.Learner.load(tmp_path).classes == list("abz")
 
 
 def test_reading_during_many_saves(learner, tmp_path):

@@ -11,11 +11,12 @@ import torch
 
 import ckpd_fast as ckpd
 from ckpd_fast import files
+from ckpd_fast.config import loading
 from ckpd_fast.experiments.run import read_results
 from ckpd_fast.storage import model_folder
 from tests.storage.test_lost_work import QUICK, contents, data, interrupt, run, train  # noqa: F401
 from tests.tiny import pairs, write_classes
-from tests.training.test_processes import OFTEN, command
+from tests.training.test_processes import OFTEN, command, weights
 
 # ruff: noqa: F811
 
@@ -107,15 +108,71 @@ def test_learning_keeps_the_checkpoint_of_a_stopped_retraining(train, tmp_path, 
     assert train("--resume") == 0 and len(steps) == 7
 
 
-@pytest.mark.parametrize(
-    ("words", "said"), [(["learn", "NEW"], "this one replaces"), (["forget", "a"], "began before")]
-)
-def test_the_checkpoint_of_a_stopped_session_is_named(train, tmp_path, interrupt, words, said):
+@pytest.fixture
+def stopped(train, tmp_path, interrupt):
+    """The command of a session on x and y that was stopped after two of its four steps."""
     assert train() == 0
-    interrupt(3)
-    assert "stopped" in command("learn", tmp_path / "model", write_classes(tmp_path / "NEW", "xy", 2), *OFTEN)
-    with pytest.warns(UserWarning, match=said):
-        assert command(words[0], tmp_path / "model", tmp_path / "NEW" if words[1] == "NEW" else words[1]) == 0
+    steps, learn = interrupt(3), ["learn", tmp_path / "model", write_classes(tmp_path / "new", "xy", 2), *OFTEN]
+    assert "stopped" in command(*learn)
+    return learn, steps
+
+
+def test_a_plain_learn_does_not_cost_a_stopped_one_its_checkpoint(stopped, tmp_path):
+    (learn, steps), before = stopped, contents(tmp_path / "model")
+    other = ["learn", tmp_path / "model", write_classes(tmp_path / "other", "z", 2)]
+    assert "would be lost" in command(*learn) and "would be lost" in command(*other)
+    assert "the images or their class names have changed" in command(*other, "--resume")
+    assert "other settings for session.batch" in command(*learn, "--resume", "--set=session.batch=3")
+    assert "images to rehearse" in command(*learn, "--resume", "--rehearse", tmp_path / "data/train")
+    assert contents(tmp_path / "model") == before
+    assert command(*other, "--overwrite") == 0 and len(steps) == 3 + 4
+
+
+def test_an_edit_outdates_a_stopped_session_until_it_is_undone(stopped, tmp_path):
+    learn, steps = stopped
+    with pytest.warns(UserWarning, match="began before this change"):
+        assert command("rename", tmp_path / "model", "a", "z") == 0
+    assert "has been edited" in command(*learn, "--resume")
+    assert command("undo", tmp_path / "model") == command(*learn, "--resume") == 0 and len(steps) == 3 + 2
+
+
+@pytest.mark.parametrize("edit", [["forget", "x"], ["forget", "x", "y"], ["rename", "x", "z"]])
+@pytest.mark.parametrize("flags", [[], ["--extend"]])
+def test_resuming_a_finished_session_does_not_revert_an_edit(train, tmp_path, edit, flags):
+    learn = ["learn", tmp_path / "model", write_classes(tmp_path / "new", "xy", 2), *flags]
+    assert train() == command(*learn) == command(edit[0], tmp_path / "model", *edit[1:]) == 0
+    before = contents(tmp_path / "model")
+    assert "since renamed or forgotten x" in command(*learn, "--resume")
+    assert contents(tmp_path / "model") == before
+
+
+@pytest.mark.filterwarnings("ignore:.*began before this change")
+@pytest.mark.parametrize("retraining", [False, True])
+def test_resuming_a_training_does_not_bring_a_forgotten_class_back(train, tmp_path, interrupt, retraining):
+    assert train() == 0
+    if retraining:
+        interrupt(4)
+        assert "stopped" in train("--overwrite")
+    assert command("forget", tmp_path / "model", "a") == 0
+    before = contents(tmp_path / "model")
+    assert ("has been edited" if retraining else "other classes") in train("--resume")
+    assert contents(tmp_path / "model") == before
+
+
+@pytest.mark.parametrize("words", [["train", "DATA/train", "--preset"], ["run", "--data", "DATA"]], ids=lambda w: w[0])
+def test_stopped_work_resumes_after_its_preset_has_changed(recipes, data, tmp_path, interrupt, monkeypatch, words):
+    monkeypatch.setattr(loading, "PRESETS", tmp_path / "presets")
+    loading.PRESETS.mkdir()
+    preset = Path(shutil.copy(recipes["prototype"], loading.PRESETS / "small.toml"))
+    words = [*(word.replace("DATA", str(data)) for word in words), "small", *OFTEN, "--set=base.warmup=0.5", "--out"]
+    assert command(*words, tmp_path / "whole") == 0
+    interrupt(4)
+    assert "stopped" in command(*words, tmp_path / "broken")
+    preset.write_text(preset.read_text().replace("lr = 0.05", "lr = 0.5").replace("rank = 8", "rank = 4"))
+    assert "base.warmup" in command(*words[:-2], "--out", tmp_path / "broken", "--resume")
+    assert command(*words, tmp_path / "broken", "--resume") == command(*words, tmp_path / "broken", "--resume") == 0
+    whole, broken = (next((tmp_path / name).rglob("model.json")).parent for name in ("whole", "broken"))
+    torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
 
 
 def test_extending_twice_with_one_folder_is_said_and_changes_nothing(train, tmp_path):
@@ -135,7 +192,10 @@ def test_any_writing_command_clears_the_weights_that_a_killed_one_left(train, tm
     assert command("forget", tmp_path / "model", "a") == 0
     assert names(killed).count("weights") == 2
     command(words[0], killed, *words[1:])
-    assert names(killed) == ["model.json", "weights"] and ckpd.Learner.load(killed).classes[0] != "a"
+    assert {path.name for path in killed.glob("*.safetensors")} == model_folder.files_of(
+        model_folder.read_manifest(killed)
+    )
+    assert ckpd.Learner.load(killed).classes[0] != "a"
 
 
 def test_a_damaged_manifest_costs_no_weights(train, tmp_path, snapshot):
@@ -152,7 +212,7 @@ def test_the_checkpoint_of_a_stored_session_is_cleared(train, tmp_path, snapshot
     assert command("learn", tmp_path / "model", write_classes(tmp_path / "new", "xy", 2), *OFTEN) == 0
     assert model_folder.CHECKPOINT in names(killed)
     with model_folder.claimed(killed):
-        assert names(killed) == ["model.json", "weights"]
+        assert names(killed) == ["images", "images", "model.json", "weights", "weights"]
 
 
 def test_a_run_clears_the_replacement_that_has_taken_its_place(run, tmp_path, snapshot):
@@ -184,3 +244,18 @@ def test_only_a_first_release_model_of_one_base_class_is_centred_anew(tmp_path):
     model = ckpd.Learner.load(folder).model
     torch.testing.assert_close(model.head.centre, model.memory.means.mean(0) * 7 / 8)
     assert not model.head.centre.allclose(stored)
+
+
+def test_a_learner_replaces_only_the_checkpoint_of_a_session_that_has_ended(recipes, tmp_path, interrupt):
+    def learn(labels, **options):
+        learner = ckpd.Learner(recipes["prototype"], {"base.steps": 3, "runtime.checkpoint_seconds": 0})
+        learner.learn(pairs(labels, 2), checkpoint=tmp_path / "checkpoint", **options)
+
+    steps = interrupt(5)
+    learn("ab")
+    with pytest.raises(OSError, match="stopped"):
+        learn("cd")
+    with pytest.raises(FileExistsError, match="pass resume=True"):
+        learn("ef")
+    learn("cd", resume=True)
+    assert len(steps) == 3 + 2 + 2

@@ -1,4 +1,7 @@
-"""What programs may rely on. `api.txt` only ever gains lines; a signature may gain trailing optional arguments."""
+"""What programs may rely on: all that the manual's reference, commands and settings pages show.
+
+A line leaves `api.txt` only where users gain by it, and the changelog then gives the upgrade step.
+"""
 
 import dataclasses
 import inspect
@@ -7,11 +10,11 @@ from pathlib import Path
 import typer
 
 import ckpd_fast as ckpd
-from ckpd_fast._settings import flatten
 from ckpd_fast.cli import app
-from ckpd_fast.sessions.config import preset_names
-from ckpd_fast.sessions.scoring import Evaluation, Prediction
-from ckpd_fast.sessions.settings import Config
+from ckpd_fast.config.names import preset_names
+from ckpd_fast.config.schema import Config
+from ckpd_fast.config.trees import flatten
+from ckpd_fast.inference.scoring import Evaluation, Prediction
 
 
 def arguments(name, function):

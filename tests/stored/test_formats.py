@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_model
 
 import ckpd_fast as ckpd
+from ckpd_fast.experiments.run import read_results
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
-from ckpd_fast.sessions.run import read_results
 from tests.adapt.oracle import mlp
 from tests.tiny import pairs
 

@@ -9,6 +9,7 @@ from ckpd_fast.config.schema import Schedule
 from ckpd_fast.data.folders import labelled
 from ckpd_fast.training import base, session
 from ckpd_fast.training.loop import Pace
+from ckpd_fast.training.request import Request
 from tests.adapt.oracle import snapshot
 from tests.tiny import pairs
 
@@ -26,7 +27,7 @@ def test_adapters_change_only_the_blocks_weights_and_by_their_rank(recipes, meth
     assert {int(torch.linalg.matrix_rank(changes[f"{name}.weight"], rtol=1e-3)) for name in layers} <= {1, 2, 3}
 
 
-@pytest.mark.parametrize("settings", [ADAPTERS, {"base.blocks": 2}, {"base.blocks": 1, "base.focus": 0.5}])
+@pytest.mark.parametrize("settings", [ADAPTERS, {"base.blocks": 2}, {"base.blocks": 1}])
 def test_patches_are_dropped_until_the_last_steps(recipes, settings):
     dropping = {"base.steps": 4, "base.drop_patches": 0.75, "base.drop_until": 0.75}
     learner, tokens = ckpd.Learner(recipes["prototype"], settings | dropping), []
@@ -116,9 +117,7 @@ def test_exemplars_are_distinct_images_of_their_class_within_the_budget(recipes,
 def test_lent_images_move_the_old_means_with_the_backbone(recipes):
     learner = ckpd.Learner(recipes["prototype"], {"base.steps": 0, "session.backbone_lr": 0.05, "session.replay": 4})
     learner.learn(old := pairs("abcd", 6))
-    state = session.run_session(
-        learner._state, labelled(pairs("ef", 4), None), None, None, False, rehearse=labelled(old, None)
-    )
+    state = session.run_session(learner._state, Request(labelled(pairs("ef", 4)), rehearse=labelled(old)))
     model = state.classifier
     fresh = model.summarise(torch.stack([pil_to_tensor(image) for image, _ in old]) / 255).view(4, 6, -1).mean(1)
     assert (learner.model.memory.means - fresh).abs().max() > 1e-3

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def test_fast_and_reference_backends_give_one_loss_curve(recipes, device, block)
 @pytest.mark.parametrize("views", [{"views": 3}, {"mixup": 0.4}], ids=str)
 def test_accumulation_and_caching_change_nothing(recipes, change, views):
     augment = {"crop": 0.6, "flip": True} | views
-    settings = {"base.steps": 4, "session.steps": 4, "etf.separate": 0.5, "etf.suppress_base": 10, "etf.balance": True}
+    settings = {"base.steps": 4, "session.steps": 4, "etf.separate": 0.5, "etf.suppress_base": 10}
     settings |= {"base.augment": augment, "session.augment": augment}
     torch.testing.assert_close(*(losses(recipes["etf"], settings | c) for c in (change, {})), rtol=1e-3, atol=1e-4)
 
@@ -79,7 +80,7 @@ def test_accumulation_and_caching_change_nothing(recipes, change, views):
 def test_a_cpu_trains_a_large_batch_in_pieces_with_the_same_losses(recipes, monkeypatch):
     def train(tokens):
         monkeypatch.setattr("ckpd_fast.models.backbones.backbone._TOKENS_A_THREAD", tokens)
-        settings = {"base.steps": 4, "base.batch": 48, "base.focus": 1, "runtime.device": "cpu"}
+        settings = {"base.steps": 4, "base.batch": 48, "runtime.device": "cpu"}
         learner, sizes, events = ckpd.Learner(recipes["prototype"], settings), [], []
         learner.model.backbone.blocks[-1].register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
         learner.learn(pairs("abcd", 16), callback=events.append)
@@ -129,8 +130,9 @@ def test_a_stale_learner_cannot_save_over_newer_sessions(folder, tmp_path):
     ("pattern", "damage", "message"),
     [
         ("weights-*", lambda content: content[:-1], "damaged or truncated"),
+        ("images-*", lambda content: content[:-1], "without that file the model still predicts"),
         ("model.json", lambda content: content[:99], "model.json is damaged"),
-        ("model.json", lambda content: content.replace(b'version": 1', b'version": 2'), "format version 2"),
+        ("model.json", lambda content: content.replace(b'version": 2', b'version": 3'), "format version 3"),
     ],
 )
 def test_a_damaged_folder_is_named(folder, tmp_path, pattern, damage, message):
@@ -164,6 +166,15 @@ def test_the_exported_classifier_runs_without_this_package(recipes, tmp_path):
     assert {path.name for path in (tmp_path / "out").glob("classifier*")} == {
         f"classifier.{suffix}" for suffix in ("json", "pt2", "onnx")
     }
+    for path in (path for path in (tmp_path / "out").rglob("*") if path.is_file()):
+        content = (
+            b"".join(map((z := zipfile.ZipFile(path)).read, z.namelist()))
+            if path.suffix == ".pt2"
+            else path.read_bytes()
+        )
+        places = (Path(ckpd.__file__).parents[1], Path(torch.__file__).parent, tmp_path.parent)
+        assert not [place for place in places if bytes(place) in content], path
+        assert path.stat().st_mode == (tmp_path / "x.pt").stat().st_mode, path
     assert json.loads((tmp_path / "out/classifier.json").read_bytes())["classes"] == ["a", "b"]
 
 

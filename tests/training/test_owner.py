@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms.functional import to_tensor
 
 import ckpd_fast as ckpd
@@ -55,13 +55,14 @@ def test_extending_teaches_a_class_another_look(recipes, head):
     learner.learn(pairs("abcd", 8))
     other_look = [(image, "a") for image in images(pairs("x", 16))]
     assert learner.evaluate(other_look[12:]).accuracy < 50
-    learner.learn(other_look[:12], extend=True)
+    # The tiny backbone takes that look for another class's.
+    learner.learn(other_look[:12], extend=True, trust_labels=True)
     assert learner.evaluate(other_look[12:]).accuracy == 100 and learner.classes == list("abcd")
     assert learner.evaluate(pairs("bcd", 5, first=50)).accuracy >= 90
 
 
 @pytest.mark.parametrize("gone", ["b", "efgh", "abcd"])
-def test_forgetting_leaves_the_other_scores_and_the_name_free(stored, gone):
+def test_forgetting_leaves_the_other_classes_and_the_name_free(stored, gone):
     learner, x = ckpd.Learner.load(stored), torch.rand(3, 3, 8, 8)
     kept = [number for number, name in enumerate(learner.classes) if name not in gone]
     scores, image = learner.model(x), learner.model.memory.images[learner.classes.index(gone[0])].numpy().tobytes()
@@ -71,7 +72,14 @@ def test_forgetting_leaves_the_other_scores_and_the_name_free(stored, gone):
         image in path.read_bytes() or f'"{gone[0]}"'.encode() in path.read_bytes() for path in stored.iterdir()
     )
     learner = ckpd.Learner.load(stored)
-    torch.testing.assert_close(learner.model(x), scores[:, kept])
+    head, means = learner.model.head, learner.model.memory.means
+    if head.uses_means:
+        # The centre is a function of the means that remain, so it says nothing of the others.
+        centre = means[: head.base_classes].mean(0) if head.base_classes > 2 else means.mean(0) * (1 - 1 / len(means))
+        torch.testing.assert_close(head.centre, centre)
+        assert head(means).argmax(1).tolist() == list(range(len(kept)))
+    if not head.uses_means or gone == "efgh":
+        torch.testing.assert_close(learner.model(x), scores[:, kept])
     learner.learn(pairs(gone[0], 2) + pairs(learner.classes[0], 1), extend=True)
     learner.save(stored)
     assert ckpd.Learner.load(stored).model(x).equal(learner.model(x)) and learner.classes[-1] == gone[0]
@@ -86,6 +94,24 @@ def test_each_head_learns_forgets_and_is_stored(recipes, tmp_path, head):
     learner = ckpd.Learner.load(tmp_path)
     assert learner.evaluate(pairs("acdef", 6, first=50)).accuracy >= 90
     assert learner.model.memory.owners.bincount().tolist() == [10, 10, 10, 5, 5]
+
+
+@pytest.mark.parametrize("head", ["prototype", "ranpac"])
+def test_forgetting_refits_the_head_as_if_the_class_had_never_been(recipes, head):
+    settings = {"head": head, "prototype.recentre": True}
+    forgot, never = (frozen(recipes, pairs("abcd", 10), pairs(later, 5), **settings) for later in ("efg", "eg"))
+    forgot.forget("f")
+    for name, tensor in never.model.head.state_dict().items():
+        torch.testing.assert_close(forgot.model.head.state_dict()[name], tensor, rtol=1e-3, atol=1e-3, msg=name)
+
+
+def test_a_new_model_sees_the_whole_picture(recipes):
+    def wide(data):
+        return [(ImageOps.pad(image, (48, 16), centering=(0, 0)), label) for image, label in data]
+
+    assert frozen(recipes, wide(pairs("abcd", 6))).evaluate(wide(pairs("abcd", 5, first=50))).accuracy >= 90
+    with pytest.raises(ValueError, match="6 of the 6 images of b are also images of a"):
+        frozen(recipes, wide(pairs("abcd", 6)), **{"backbone.crop": 1})
 
 
 def test_fecam_and_ranpac_follow_their_equations(recipes):

@@ -74,7 +74,7 @@ def test_killed_train_and_learn_resume_to_the_same_model(recipes, dataset, tmp_p
         "--preset",
         recipes["prototype"],
         *OFTEN,
-        *(f"--set=base.{setting}" for setting in ("optimizer=adamw", "focus=0.5", "focus_after=0.3", "remember=3")),
+        *(f"--set=base.{setting}" for setting in ("optimizer=adamw", "remember=3")),
         "--out",
     ]
     whole, broken, new = tmp_path / "whole", tmp_path / "broken", write_classes(tmp_path / "new", "xy", 3)

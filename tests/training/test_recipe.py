@@ -18,8 +18,6 @@ from ckpd_fast.inference.scoring import StageCache
 from ckpd_fast.models.heads import ClassStatistics, PrototypeHead
 from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
-from ckpd_fast.training import objective
-from ckpd_fast.training.focus import sample_rows
 from ckpd_fast.training.memory import rehearsal_odds
 from ckpd_fast.training.objective import Anchors
 from tests.adapt.oracle import assert_unchanged, covariance, snapshot
@@ -113,49 +111,6 @@ def test_freezing_gets_the_new_whitening_too(base):
     before = learner.model.head.whitening.clone()
     assert learner.learn(pairs("ef", 5))["steps"] == 0
     assert not torch.allclose(learner.model.head.whitening, before, rtol=0.01)
-
-
-@pytest.mark.parametrize("count", [1, 5, 16])
-def test_sampled_rows_are_distinct_hard_ones_and_unbiased(count):
-    losses, offsets = torch.tensor([3.0, 0, 0.01, 0.5] * 4), (torch.arange(2000) + 0.5) / 2000
-    shares, chances = torch.zeros(2, 16)
-    for offset in offsets.tolist():
-        rows, weights = sample_rows(losses, count, offset)
-        assert len(rows.unique()) == count
-        shares[rows] += weights / count / 2000
-        chances[rows] += 1 / 2000
-    torch.testing.assert_close(shares, torch.full((16,), 1 / 16), rtol=0.1, atol=0)
-    assert count == 16 or chances[0] > chances[3] > 5 * chances[1]
-
-
-def test_reused_summaries_are_the_right_images(recipes):
-    """With a backbone that hardly moves, they give the means that a fresh pass does, without that pass."""
-    settings = {"base.steps": 4, "base.backbone_lr": 1e-12, "base.focus": 0.5}
-    rows, means = [], []
-    for remember in (4, None):
-        learner, sizes = ckpd.Learner(recipes["prototype"], settings | {"base.remember": remember}), []
-        learner.model.backbone.blocks[-1].register_forward_pre_hook(lambda _, x, sizes=sizes: sizes.append(len(x[0])))
-        learner.learn(pairs("abc", 20) + pairs("d", 4))
-        rows.append(sum(sizes))
-        means.append(learner.model.memory.means)
-    torch.testing.assert_close(*means)
-    assert rows[1] - rows[0] == 60
-
-
-def test_a_focused_steps_gradient_is_that_of_its_weighted_rows(recipes, monkeypatch):
-    def change(focus, rows=None, weights=None):
-        monkeypatch.setattr(objective, "sample_rows", lambda *_: (rows, weights))
-        learner = ckpd.Learner(recipes["prototype"], {"base.steps": 1, "base.focus": focus, "base.backbone_lr": 1})
-        before = learner.model.backbone.blocks[-1].mlp.fc1.weight.clone()
-        learner.learn(pairs("abcd", 4))
-        return learner.model.backbone.blocks[-1].mlp.fc1.weight - before
-
-    # Each row twice, with weights that add up to 2.
-    shares = torch.rand(16)
-    twice = change(0.5, torch.arange(16).repeat(2), 2 * torch.cat([shares, 1 - shares]))
-    uneven = change(0.5, torch.arange(16).repeat(2), 2 * torch.cat([shares, shares]) / (2 * shares.mean()))
-    torch.testing.assert_close(twice, change(1), rtol=0, atol=1e-5)
-    assert (uneven - twice).abs().max() > 1e-4
 
 
 def test_a_changed_backbone_outdates_what_scoring_kept():

@@ -41,7 +41,9 @@ class BackboneSpec:
     """Whether the summary token is the library's own pooled feature. Models of the first release took the first token,
     and their heads were fitted to that."""
     levels: Levels | None = field(default_factory=dict)
-    """As in `Preprocess`. Released models have None."""
+    """As in `Preprocess`."""
+    grey_backdrop: bool = True
+    """As in `Preprocess`."""
 
     @property
     def squashes(self) -> bool:
@@ -139,7 +141,8 @@ class Backbone(nn.Module, ABC):
     @property
     def preprocess(self) -> Preprocess:
         spec = self.spec
-        return Preprocess(self.image_size, spec.interpolation, spec.crop_fraction, spec.crop_rule, spec.levels)
+        crop = spec.crop_fraction, spec.crop_rule
+        return Preprocess(self.image_size, spec.interpolation, *crop, spec.levels, spec.grey_backdrop)
 
     @property
     def stages(self) -> int:

@@ -138,8 +138,7 @@ class EtfHead(Head):
 
     def row_losses(self, summaries: Tensor, targets: Targets) -> tuple[Tensor, Tensor | None]:
         features, signals = self.projector(self._whitened(summaries))
-        lengths = targets.rarity.sqrt() if self.settings.balance else 1.0
-        each = losses.dot_regression(self._cosines(features).gather(1, targets.labels), lengths)
+        each = losses.dot_regression(self._cosines(features).gather(1, targets.labels))
         moments = (
             losses.signal_moments(signals, targets.labels[:, 0] >= self.base_classes) if self.couples_rows else None
         )

@@ -120,6 +120,11 @@ class Head(nn.Module, ABC):
             raise ValueError(f"the head {type(self).__name__} cannot forget a class: it has no method keep")
         self.classes, self.base_classes = len(kept), int((kept < self.base_classes).sum())
 
+    def refit(self, statistics: ClassStatistics) -> None:
+        """After `keep`, compute anew what the dropped classes had a part in. `statistics` are those of the others."""
+        if self.uses_means:
+            self.fit(statistics)
+
     @abstractmethod
     def summarise(self, tokens: Tensor) -> Tensor:
         """The part of the tokens that this head reads, (batch, *summary_shape). It has no parameters."""

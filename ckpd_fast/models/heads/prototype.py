@@ -1,7 +1,5 @@
 """The prototype head: cosines to class means, in a space whitened by the classes' scatter."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -56,6 +54,11 @@ class PrototypeHead(Head):
             nn.Parameter(self.prototypes.detach()[kept], requires_grad=False),
             self.gains[kept],
         )
+
+    def refit(self, statistics: ClassStatistics) -> None:
+        # The old centre, less the means that remain, would give away a dropped class's mean.
+        self.centre = statistics.means[: self.base_classes or None].mean(0)
+        self.fit(statistics)
 
     def forward(self, summaries: Tensor) -> Tensor:
         return self._cosines(summaries)
@@ -169,11 +172,6 @@ class PrototypeHead(Head):
         root = torch.linalg.solve_triangular(torch.linalg.cholesky(damped), eye, upper=False).T
         self.whitening, self.damping = root.float().contiguous(), ridge.float()
         self.noise = (len(root) - ridge * root.square().sum()).float()
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        # Older models did not store it.
-        state.setdefault(prefix + "damping", torch.zeros(()))
-        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 def _class_means(rows: Tensor, labels: Tensor, classes: int) -> Tensor:

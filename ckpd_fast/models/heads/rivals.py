@@ -151,15 +151,20 @@ class Ranpac(_Rival):
         self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
 
     def keep(self, kept: Tensor) -> None:
-        super().keep(kept)
         stay = torch.isin(self.owners, kept)
+        dropped = self.owners[~stay]
+        self._add(self._hidden(self.features[~stay]), dropped, -1 / self.seen[dropped, None])
+        super().keep(kept)
         self.features, self.owners = self.features[stay], torch.searchsorted(kept, self.owners[stay])
 
+    def refit(self, statistics: ClassStatistics) -> None:
+        super().refit(statistics)
+        self.weights = self._solve(self.ridge)
+
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        # Older models kept no features. The images that they had learned by then keep their weights.
         for name in ("features", "owners"):
             own = getattr(self, name)
-            setattr(self, name, own.new_empty(len(state.setdefault(prefix + name, own[:0])), *own.shape[1:]))
+            setattr(self, name, own.new_empty(len(state.get(prefix + name, own)), *own.shape[1:]))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def _learn(self, features: Tensor, labels: Tensor, earlier: Tensor) -> None:

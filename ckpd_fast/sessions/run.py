@@ -1,3 +1,0 @@
-from ckpd_fast.experiments.run import read_results
-
-__all__ = ["read_results"]

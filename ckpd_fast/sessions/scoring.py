@@ -1,3 +1,0 @@
-from ckpd_fast.inference.scoring import Evaluation, Prediction
-
-__all__ = ["Evaluation", "Prediction"]

@@ -1,3 +1,0 @@
-from ckpd_fast.config.schema import Config
-
-__all__ = ["Config"]
