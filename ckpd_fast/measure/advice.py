@@ -37,18 +37,15 @@ def advise(stages: Mapping[str, Measured], chosen: Sequence[str], device: torch.
         for stage, setting, gain, bound, cost in _candidates(stages, chosen, device)
         if gain >= _WORTH_SAYING
     ]
-    return sorted(found, key=lambda each: (list(stages).index(each["stage"]), each["bound"], -each["gain"]))  # type: ignore[arg-type, operator]
+    return sorted(found, key=lambda each: (list(stages).index(each["stage"]), each["bound"], -each["gain"]))
 
 
 def _candidates(
     stages: Mapping[str, Measured], chosen: Sequence[str], device: torch.device
 ) -> Iterator[tuple[str, str, float, bool, str]]:
     for dtype, setting, cost in _precisions(device):
-        saved = {name: _saved_in(dtype, stages[name], device) for name in (FORWARD, STEP) if name in stages}
-        # Calibration makes the same forward passes, beside its sums.
-        for name, seconds in (saved | {CALIBRATE: saved[FORWARD]}).items():
-            if name in stages:
-                yield name, setting, stages[name].gain(seconds), False, cost
+        for name in (name for name in stages if name != DECOMPOSE):
+            yield name, setting, stages[name].gain(_saved_in(dtype, stages[name], device)), False, cost
     if DECOMPOSE in stages:
         plain, setting = stages[FORWARD].seconds, "calibrate(layers=plan.selected)"
         for name, kept in ((CALIBRATE, plain), (DECOMPOSE, {})):

@@ -64,10 +64,7 @@ _FLOPS: dict[str, Callable[..., tuple[float, torch.dtype]]] = {
     "selective_scan": lambda u, delta, A, *_: (5 * delta.numel() * A.shape[-1], torch.float32),
     "selective_scan_backward": lambda u, delta, A, *_: (17 * delta.numel() * A.shape[-1], torch.float32),
     "_linear_pointwise": lambda x, weight, *_: (2 * _rows(x) * weight.numel(), x.dtype),
-    "_scaled_dot_product_flash_attention_for_cpu": lambda q, k, v, p=0, causal=False: (
-        _attention(q, k, causal),
-        q.dtype,
-    ),
+    "_scaled_dot_product_flash_attention_for_cpu": lambda *x: (_attention(x[0], x[1], any(x[4:5])), x[0].dtype),
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda *x: (2.5 * _attention(x[1], x[2], x[7]), x[1].dtype),
 }
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
@@ -116,7 +113,7 @@ class Counter(TorchDispatchMode):
         return out
 
 
-def of_decomposition(weight: Tensor) -> Work:
+def of_decomposition(d_out: int, d_in: int) -> Work:
     """One Gram matrix of W Ĉ, and its reduction to a tridiagonal."""
-    short, long = sorted(weight.shape)
+    short, long = sorted((d_out, d_in))
     return Work([(short**2 * (long + 4 * short / 3), torch.float64, 8 * short * long)], 8 * short * (long + 4 * short))

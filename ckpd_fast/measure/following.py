@@ -46,7 +46,7 @@ class Follower:
             if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
                 seen.add(node)
                 owner = self._owners[max(bisect.bisect_right(self._numbers, node._sequence_nr()) - 1, 0)]
-                node.register_prehook(lambda _, owner=owner: self._switch(owner))  # type: ignore[misc]
+                node.register_prehook(lambda _, owner=owner: self._switch(owner))
                 waiting += [following for following, _ in node.next_functions]
 
     def _pass_to(self, name: str) -> None:

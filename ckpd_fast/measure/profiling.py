@@ -84,7 +84,7 @@ def profile(
         profiler.stage(FORWARD, passes, warm_up=torch.no_grad()(lambda: call(model, given[0])))
         if not trained:
             found = adapt.find_layers(model, convolutions=True)
-            sides = [min(found[name].weight.shape) for name in first.layers]
+            sides = [min(found[name].shape) for name in first.layers]
             rank = min(rank, max(sides))
             top_k = top_k and min(top_k, sum(side >= rank for side in sides))
             del first
@@ -164,7 +164,7 @@ def _adapted(model: nn.Module, plan: adapt.Plan | None) -> Iterator[None]:
         yield
         return
     before = [(parameter, parameter.requires_grad, parameter.grad) for parameter in model.parameters()]
-    adapt.inject(model, plan)
+    adapt.inject(model, plan, freeze=True)
     try:
         yield
     finally:
@@ -200,7 +200,9 @@ class _Profiler:
         if self._device.type == "cuda":
             run(None)
         plan, reading, watch = self._timed(run)
-        work = {name: counting.of_decomposition(layers[name].weight) for name in plan.scores}
+        work = {name: counting.of_decomposition(*layers[name].shape) for name in plan.scores}
+        for name in work:  # the backend is picked once for all
+            watch.routes[name] = watch.routes[ROOT] | watch.routes[name]
         self._stages[DECOMPOSE] = _Stage(reading, watch, Measured(watch.seconds(), work))
         return plan
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from ckpd_fast import __version__, kernels
+from ckpd_fast import kernels
 from ckpd_fast.ops import backends, machine, tuning
 from ckpd_fast.ops.adapter import op as adapter
 from ckpd_fast.ops.blocks import routing as blocks
@@ -150,8 +150,8 @@ def _code() -> str:
     """A digest of all that makes the GPU's machine code."""
     folders = [*map(Path, kernels.__path__), compiler.SOURCES / "cuda", Path(compiler.__file__).parent]
     sources = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.*"))]
-    triton = [found.version for found in distributions(name="triton")]
-    return hashlib.sha256(repr((__version__, torch.__version__, triton, sources)).encode()).hexdigest()
+    versions = [found.version for name in ("ckpd_fast", "triton") for found in distributions(name=name)]
+    return hashlib.sha256(repr((torch.__version__, versions, sources)).encode()).hexdigest()
 
 
 def _pass_mark(op: str, backend: str, device: torch.device) -> Path:

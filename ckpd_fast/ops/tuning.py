@@ -91,7 +91,7 @@ def _nearest(decision: str, device: torch.device, dtype: torch.dtype, sizes: tup
 @contextmanager
 def watching() -> Iterator[dict[str, Question]]:
     """The first question of each decision that is asked inside the block, in the order of asking."""
-    _watchers.append(asked := {})
+    _watchers.append(asked := dict[str, Question]())
     try:
         yield asked
     finally:

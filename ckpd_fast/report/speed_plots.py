@@ -57,7 +57,7 @@ def over_shapes(every: Sequence[Timings]) -> Figure | None:
 def roofline(record: Mapping[str, Any]) -> Figure | None:
     """Each kind of layer that multiplies matrices, under the ceilings of this machine."""
     limits, figure = record["limits"], Figure((11, 5.5), layout="constrained")
-    axes, intensities, rates = figure.subplots(), [], []
+    axes, intensities, rates = figure.subplots(), list[float](), list[float]()
     for index, stage in enumerate(record["stages"]):
         found = [k for k in kinds(record["layers"], stage["name"]) if k["flops"] and k["bytes_moved"] and k["seconds"]]
         x, y = [k["flops"] / k["bytes_moved"] for k in found], [k["flops"] / k["seconds"] / 1e9 for k in found]

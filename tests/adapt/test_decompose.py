@@ -141,6 +141,6 @@ def test_a_tall_weight_is_condensed_only_while_that_keeps_its_spectrum(least, ro
     layer.weight.data = u * least ** torch.linspace(0, 1, 16) @ v.T
     stats = ckpd.calibrate(layer, [torch.randn(100, 16) * torch.logspace(0, -1, 16)])
     site = Site("", layer.weight.detach(), stats, 0.01, torch.Generator())
-    found, exact = (torch.linalg.svdvals(matrix.double()) for matrix in (condensed(site), site.weighted()))
-    assert len(condensed(site)) == rows
+    found, exact = (torch.linalg.svdvals(matrix.double()) for matrix in (condensed(site, True)[0], site.weighted()))
+    assert len(condensed(site, True)[0]) == rows
     torch.testing.assert_close(found, exact, rtol=1e-3, atol=0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ckpd_fast.adapt.calibration.needs import NEEDS
 from ckpd_fast.adapt.calibration.observer import Observer
 from ckpd_fast.adapt.calibration.packed import watching_packed
 from ckpd_fast.adapt.calibration.padding import Mask
-from ckpd_fast.adapt.calibration.restoring import undisturbed
+from ckpd_fast.adapt.calibration.restoring import last_logits_only, undisturbed
 from ckpd_fast.adapt.calibration.statistics import UNREACHED, Statistics
 from ckpd_fast.adapt.calibration.sums import MOMENTS, Key, Sums, reduce_sums
 from ckpd_fast.adapt.layers.arguments import check_choice, check_type
@@ -38,6 +39,7 @@ def calibrate(
     forward: Callable[[nn.Module, Any], object] | None = None,
     mask: Callable[[Any], Mask] | None = None,
     convolutions: bool | None = None,
+    matrices: bool = True,
 ) -> Statistics:
     """Run `batches` in eval mode and return C = XᵀX / images for each linear layer with input rows X.
 
@@ -60,6 +62,7 @@ def calibrate(
         mask: `mask(batch)` gives (images, tokens), true for the tokens that count, in place of the batch's own masks.
             For a model with several sequences it gives a dict from glob patterns over layer names to such masks.
         convolutions: Whether `Conv2d` layers count. By default they do for a pattern, or a model, with no linear layer.
+        matrices: False gathers only each channel's mean and variance, which is all that `quantize` needs.
 
     Example:
         >>> import torch
@@ -84,8 +87,10 @@ def calibrate(
         refuse_injected(model)
         reshard(model)
         watched, named, skipped = choose(model, layers, convolutions)
-        sums = Sums(scaling == "max", how.magnitudes, how.covariances, few_rows=how.few_rows and not distributed)
-        with torch.inference_mode(False), torch.no_grad(), undisturbed(model):
+        sums = Sums(scaling == "max", how.magnitudes, how.covariances, how.few_rows and not distributed, matrices)
+        with torch.inference_mode(False), torch.no_grad(), undisturbed(model), ExitStack() as stack:
+            if not forward:
+                stack.enter_context(last_logits_only(_unwrapped(model), [layer.owner for layer in watched.values()]))
             caller = Caller(_unwrapped(model), batch_dim, forward, mask)
             prepared = map(caller.batch, batches)
             images, unfollowed = _observe(_in_step(prepared) if sharded else prepared, watched, sums, mask is not None)
@@ -102,7 +107,7 @@ def calibrate(
         fields = _means(totals, images, unfollowed)
         moments = from_sums(fields[MOMENTS])
 
-    reached = [name for name in watched if name in fields["covariance"] or name in fields["cross"]]
+    reached = [name for name in watched if name in moments]
     skipped |= {name: UNREACHED for name in watched if name not in reached} | unfollowed
     refuse_named("layers", named, skipped)
     if not reached:

@@ -1,5 +1,6 @@
 """Run a model for calibration, and leave it and the process as they were."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -49,6 +50,25 @@ def _unchunked(model: nn.Module) -> Iterator[None]:
     finally:
         for module, size in chunked:
             module.chunk_size_feed_forward = size
+
+
+@contextmanager
+def last_logits_only(model: Any, watched: list[nn.Module]) -> Iterator[None]:
+    """On plain text a language model's logits, which can outweigh all the statistics, and its cache go unused."""
+
+    def shorten(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plain = len(args) <= 1 and kwargs.keys() <= {"input_ids", "attention_mask", "position_ids", "labels"}
+        return args, kwargs | {"labels": None, "logits_to_keep": 1, "use_cache": False} if plain else kwargs
+
+    able = (
+        hasattr(type(model), "get_output_embeddings")
+        and "logits_to_keep" in inspect.signature(model.forward).parameters
+    )
+    # The layers of a masked model's head lie outside its body, and would lose their rows too.
+    with ExitStack() as hooks:
+        if able and model.base_model is not model and set(watched) <= set(model.base_model.modules()):
+            hooks.enter_context(model.register_forward_pre_hook(shorten, with_kwargs=True))
+        yield
 
 
 @contextmanager

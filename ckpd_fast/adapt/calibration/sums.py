@@ -36,7 +36,9 @@ def version_of(x: Tensor) -> int:
 
 
 class Sums:
-    def __init__(self, per_image_max: bool, magnitudes: bool, covariances: bool, few_rows: bool) -> None:
+    def __init__(
+        self, per_image_max: bool, magnitudes: bool, covariances: bool, few_rows: bool, matrices: bool
+    ) -> None:
         self.totals: dict[Key, Tensor] = {}
         """In the order in which the model first reached their layers."""
         self.batch: Batch
@@ -44,12 +46,13 @@ class Sums:
         self._magnitudes = magnitudes
         self._covariances = covariances
         self._few_rows = few_rows
+        self._matrices = matrices
         self._pending: _Pending | None = None
         self._measured: list[tuple[list[str], Moments]] = []
 
     def takes_cross(self, weight: Tensor) -> bool:
         """Whether YᵀX, (d_out, d_in), will do, and is less work than one triangle of XᵀX."""
-        return not self._covariances and weight.shape[1] > 2 * weight.shape[0]
+        return self._matrices and not self._covariances and weight.shape[1] > 2 * weight.shape[0]
 
     def add_input(self, name: str, x: Tensor, dtype: torch.dtype, sequence_first: bool) -> None:
         """Add XᵀX, with X (..., d_in) rounded to the `dtype` that the layer computes in."""
@@ -61,14 +64,14 @@ class Sums:
         self._settle()
         readers = [name]
         rows, scale = self._rows(readers, x, dtype, sequence_first)
-        width = x.shape[-1]
-        if self._few_rows and are_few(rows.numel() // width, width):
+        width, terms = x.shape[-1], self._extras(rows, scale)
+        if self._matrices and self._few_rows and are_few(rows.numel() // width, width):
             scaled = rows.to(torch.float32, copy=True) if scale is None else rows * scale[:, None, None]
-            covariance = scaled.reshape(-1, width)
-        else:
-            covariance = x.new_zeros(width, width, dtype=torch.float32)
-            accumulate_covariance(covariance, rows, scale=scale)
-        self._pending = _Pending(x, version_of(x), {"covariance": covariance, **self._extras(rows, scale)}, readers)
+            terms["covariance"] = scaled.reshape(-1, width)
+        elif self._matrices:
+            terms["covariance"] = x.new_zeros(width, width, dtype=torch.float32)
+            accumulate_covariance(terms["covariance"], rows, scale=scale)
+        self._pending = _Pending(x, version_of(x), terms, readers)
 
     def add_product(self, name: str, x: Tensor, y: Tensor, sequence_first: bool, rounded: bool = False) -> None:
         """Add YᵀX and Σ X², where Y = X Wᵀ is the layer's output without its bias, `rounded` if it was in int8."""

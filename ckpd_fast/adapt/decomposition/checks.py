@@ -106,7 +106,7 @@ def checked_fingerprints(layers: Mapping[str, Layer], stats: Statistics) -> dict
         if name in stats.cross:
             fits = stats.cross[name].shape == shape and bool(gaps.get(name, 0) <= 1e-4)
         else:
-            fits = as_held(stats.covariance)[name].shape[1] == shape[1]
+            fits = name not in stats.covariance or as_held(stats.covariance)[name].shape[1] == shape[1]
         if not fits:
             raise ValueError(f"stats: they were taken with another weight in layer {name!r}; calibrate again")
     return sketches

@@ -1,6 +1,7 @@
 """From statistics to a plan, in three stages: spectra, selection and factors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition import checks
 from ckpd_fast.adapt.decomposition.guard import guarded
 from ckpd_fast.adapt.decomposition.methods import Method
+from ckpd_fast.adapt.decomposition.passes import Passes
 from ckpd_fast.adapt.decomposition.plan import Plan
 from ckpd_fast.adapt.decomposition.scores import SCORES, spread_ranks
 from ckpd_fast.adapt.decomposition.site import Site
@@ -18,10 +20,13 @@ from ckpd_fast.adapt.layers.sharding import is_sharded
 from ckpd_fast.ops.svd import DEFAULT_MEMORY_BUDGET, SVD
 from ckpd_fast.runtime import failing_together
 
+# Of a budget that covers both, for the statistics and for the solver. The rest is for activations and the factors.
+_SHARE_OF_EACH = 0.4
+
 
 def decompose(
     model: nn.Module,
-    stats: Statistics,
+    stats: Statistics | Iterable[Any],
     rank: int = 128,
     top_k: int | None = 6,
     *,
@@ -34,6 +39,8 @@ def decompose(
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     new: Statistics | None = None,
     mode: str = "kpm",
+    spectra: bool = True,
+    calibration: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Score every candidate layer, choose `top_k` of them, and split off their least important components.
 
@@ -41,6 +48,8 @@ def decompose(
     A = √Σ_r (Vᵀ Ĉ⁻¹)_r. The work runs on each layer's device. The model is not changed.
 
     Args:
+        stats: From `calibrate`. Or the batches themselves, for a model whose statistics would not fit: it is then
+            calibrated a few blocks at a time, with a forward pass for each few, and `memory_budget` covers both.
         top_k: How many layers to adapt; None adapts every candidate. Not used when `select` is a list.
         method: Where the factors come from: `"ckpd"` (W Ĉ), `"svd"` (W), `"asvd"` (W scaled by the root of the mean
             |X|), `"lora"` (B = 0, A random) or one that you registered. `"guarded"` is LoRA with A kept, at every step,
@@ -56,6 +65,8 @@ def decompose(
             directions that they use most for each use by the old ones.
         mode: `"kpm"` takes the smallest components, to keep what the calibration data needs. `"ipm"` takes the largest,
             to learn that task fast. Scores and the choice of layers are the same in both.
+        spectra: False finds only the spectra and scores that the choice of layers and ranks needs, or that come free.
+        calibration: With batches for `stats`, keyword arguments of `calibrate`, such as `layers` or `forward`.
 
     Example:
         >>> import torch
@@ -66,7 +77,17 @@ def decompose(
         >>> [tuple(factor.shape) for factor in plan.factors["0"]]
         [(32, 4), (4, 16)]
     """
+    source: Statistics | Passes
+    if isinstance(stats, Statistics):
+        source = stats
+    else:
+        checks.check_numbers(damping, memory_budget)
+        memory_budget = max(1, int(_SHARE_OF_EACH * memory_budget))
+        source = Passes(model, stats, {"distributed": distributed, **(calibration or {})}, method, memory_budget)
+        stats = source.first
     with failing_together(distributed):
+        if stats is source and (calibration or not (stats.covariance or stats.cross)):
+            raise ValueError("stats: expected batches, or else no calibration= and statistics with their matrices")
         how = checks.find_method(method, mode, stats)
         score = SCORES.find("select", select if isinstance(select, str) else "asr")
         checks.check_numbers(damping, memory_budget)
@@ -75,19 +96,20 @@ def decompose(
         fingerprints = checks.checked_fingerprints(layers, stats)
         if how.needs_new:
             checks.check_new(method, new, layers)
-    sites = Sites(layers, stats, damping, seed, new)
+    sites = Sites(layers, source, damping, seed, new)
     # Gathering a sharded weight takes every rank, so there they all solve every layer.
     divided = distributed and not is_sharded(model)
     solver = Solver(sites, SVD.pick("auto", *sites.outlines.values()), mode == "ipm", int(memory_budget), divided)
 
     # Spectra: Σ of every W Ĉ. A layer that is sure to be chosen at this rank gets its factors from the same solve.
     sure = eligible if how.matrix is Site.weighted and count == len(eligible) and not adaptive_rank else []
-    spectra, factors = _find_spectra(solver, sure, rank)
+    scored = list(layers) if spectra else eligible if sure or adaptive_rank or count < len(eligible) else []
+    found, factors = _find_spectra(solver, scored, sure, rank)
 
     # Selection: the layers with the lowest scores, and their ranks.
-    curves = {name: score.curve(spectrum) for name, spectrum in spectra.items()}
+    curves = {name: score.curve(spectrum) for name, spectrum in found.items()}
     scores = {name: float(curve[rank - 1]) for name, curve in curves.items()}
-    selected = sorted(eligible, key=scores.__getitem__)[:count]
+    selected = sorted(eligible, key=lambda name: scores.get(name, 0))[:count]
     ranks = dict.fromkeys(selected, rank)
     if adaptive_rank:
         widths = {name: sum(sites.outlines[name].shape) for name in selected}
@@ -100,15 +122,17 @@ def decompose(
         selected=selected,
         factors={name: _beside(sites.outlines[name], *factors[name]) for name in selected},
         skipped=skipped,
-        spectra=spectra,
+        spectra=found,
         fingerprints={name: fingerprints[name] for name in selected},
     )
     return guarded(plan, sites) if how.guarded else plan
 
 
-def _find_spectra(solver: Solver, sure: Sequence[str], rank: int) -> tuple[dict[str, Tensor], dict[str, Pair]]:
-    """Every layer's spectrum in the model's order, and the factors of those in `sure`."""
-    names, both = solver.sites.outlines, solver.spectra_and_factors(sure, rank)
+def _find_spectra(
+    solver: Solver, names: Sequence[str], sure: Sequence[str], rank: int
+) -> tuple[dict[str, Tensor], dict[str, Pair]]:
+    """The spectra of `names`, and the factors of those in `sure`."""
+    both = solver.spectra_and_factors(sure, rank)
     spectra = {name: spectrum for name, (spectrum, _) in both.items()}
     spectra |= solver.spectra([name for name in names if name not in both])
     return {name: spectra[name] for name in names}, {name: pair for name, (_, pair) in both.items()}
@@ -120,7 +144,8 @@ def _find_factors(solver: Solver, method: str, how: Method, ranks: Mapping[str, 
         return solver.factors(how.matrix, ranks)
     assert how.factors
     with torch.no_grad():
-        found = {name: how.factors(solver.sites[name], rank) for name, rank in ranks.items()}
+        names = (name for group in solver.sites.in_turn(list(ranks)) for name in group)
+        found = {name: how.factors(solver.sites[name], ranks[name]) for name in names}
     return {
         name: checks.checked_factors(method, name, solver.sites.outlines[name], *pair) for name, pair in found.items()
     }

@@ -10,6 +10,7 @@ from ckpd_fast.adapt.calibration.needs import NEEDS, Needs
 from ckpd_fast.adapt.decomposition.contrast import contrast
 from ckpd_fast.adapt.decomposition.site import Site, ridge
 from ckpd_fast.adapt.layers.adapter import factor_dtype
+from ckpd_fast.ops.svd import lengthened, product
 from ckpd_fast.registry import Registry
 
 Factors = Callable[[Site, int], tuple[Tensor, Tensor]]
@@ -92,12 +93,14 @@ def decomposing(name: str) -> Method:
     return method
 
 
-def split(weight: Tensor, u: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+def split(weight: Tensor, u: Tensor, s: Tensor, upper: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """B = U √Σ and A = Σ^(-1/2) Uᵀ W, from float64 components U (d_out, r) and Σ (r,) of M = W Ĉ.
 
     Uᵀ W Ĉ = Σ Vᵀ, so this A equals √Σ Vᵀ Ĉ⁻¹ with no inverse taken, and BA = U Uᵀ W whatever Σ is. That leaves a
-    vanishing σ free to be replaced by any value that keeps both factors finite.
+    vanishing σ free to be replaced by any value that keeps both factors finite. With the R of W = Q R as
+    `upper`, the components are those of R Ĉ.
     """
     root = torch.where(s[0] > 0, s.clamp_min(1e-8 * s[0]), 1.0).sqrt()
-    b, a = u * root, (u / root).T @ weight.double()
+    b = u * root if upper is None else lengthened(weight, upper, u * root)
+    a = product((u / root).T, weight if upper is None else upper)
     return b.to(factor_dtype(weight)).contiguous(), a.to(factor_dtype(weight))

@@ -9,6 +9,7 @@ from ckpd_fast.adapt.calibration.few_rows import as_held, is_rows
 from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.layers.adapter import factor_dtype
 from ckpd_fast.ops.gemm import linear
+from ckpd_fast.ops.svd import product
 from ckpd_fast.runtime import upload
 
 
@@ -56,7 +57,8 @@ class Site:
         if few := rows_and_ridge(self):
             (rows, added), weight = few, weight.double()
             return torch.addmm(weight * added, weight @ rows.T, rows)
-        dtype = scoring_dtype(weight) if scoring else torch.float64
+        if (dtype := scoring_dtype(weight) if scoring else torch.float64) == torch.float64:
+            return product(weight, self.covariance())
         # Its Gram matrix is quickest to form with the long side contiguous. Ĉ is symmetric.
         factors = weight.to(dtype), self.covariance(dtype)
         return linear(*factors[::-1]).T if len(weight) > weight.shape[1] else linear(*factors)

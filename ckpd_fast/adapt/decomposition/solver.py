@@ -12,6 +12,7 @@ from ckpd_fast.adapt.decomposition.condensed import condensed
 from ckpd_fast.adapt.decomposition.methods import split
 from ckpd_fast.adapt.decomposition.site import Site
 from ckpd_fast.adapt.decomposition.sites import Sites
+from ckpd_fast.ops import spans
 from ckpd_fast.ops.svd import map_batches
 
 T = TypeVar("T")
@@ -45,21 +46,28 @@ class Solver:
         return self._each(names, partial(self._spectra_and_factors, rank))
 
     def _spectra(self, batch: list[Site]) -> list[Tensor]:
-        return self.backend.singular_values([condensed(site) for site in batch])
+        return self.backend.singular_values([condensed(site, scoring=True)[0] for site in batch])
 
     def _factors(self, matrix: Callable[[Site], Tensor], ranks: Mapping[str, int], batch: list[Site]) -> list[Pair]:
-        found = self.backend.left(list(map(matrix, batch)), [ranks[site.name] for site in batch], self.largest)
-        return [self._split(site, *components) for site, components in zip(batch, found, strict=True)]
+        matrices, uppers = zip(
+            *(condensed(s) if matrix is Site.weighted else (matrix(s), None) for s in batch), strict=True
+        )
+        found = self.backend.left(matrices, [ranks[site.name] for site in batch], self.largest)
+        return list(map(self._split, batch, found, uppers))
 
     def _spectra_and_factors(self, rank: int, batch: list[Site]) -> list[tuple[Tensor, Pair]]:
-        found = self.backend.values_and_left([site.weighted() for site in batch], [rank] * len(batch), self.largest)
-        return [(values, self._split(site, *left)) for site, (values, left) in zip(batch, found, strict=True)]
+        matrices, uppers = zip(*map(condensed, batch), strict=True)
+        spectra, found = zip(*self.backend.values_and_left(matrices, [rank] * len(batch), self.largest), strict=True)
+        return list(zip(spectra, map(self._split, batch, found, uppers), strict=True))
 
-    def _split(self, site: Site, u: Tensor, s: Tensor) -> Pair:
-        b, a = split(site.weight, u, s)
+    def _split(self, site: Site, components: Pair, upper: Tensor | None) -> Pair:
+        b, a = split(site.weight, *components, upper)
         return (b.cpu(), a.cpu()) if self.distributed else (b, a)
 
     def _each(self, names: Sequence[str], solve: Callable[[list[Site]], list[T]]) -> dict[str, T]:
+        return {name: x for group in self.sites.in_turn(names) for name, x in self._divided(group, solve).items()}
+
+    def _divided(self, names: Sequence[str], solve: Callable[[list[Site]], list[T]]) -> dict[str, T]:
         if not (self.distributed and names):
             return dict(zip(names, self._in_batches(solve, list(names)), strict=True))
         # Dealing from the largest down evens out the load.
@@ -71,5 +79,8 @@ class Solver:
         return {name: results[name] for name in names}
 
     def _in_batches(self, solve: Callable[[list[Site]], list[T]], names: list[str]) -> list[T]:
-        outlines = [self.sites.outlines[name] for name in names]
-        return map_batches(lambda batch: solve([self.sites[names[i]] for i in batch]), outlines, self.memory_budget)
+        def run(batch: list[int]) -> list[T]:
+            with spans.working_on([names[index] for index in batch]):
+                return solve([self.sites[names[index]] for index in batch])
+
+        return map_batches(run, [self.sites.outlines[name] for name in names], self.memory_budget)

@@ -141,7 +141,7 @@ def against_peft(
     def theirs(layers: list[str], images: Tensor) -> Callable[[], None]:
         corda = Corda(work.model, layers, RANK)
         # As for us, only the model runs under autocast.
-        corda.model.forward = autocast(precision, bench.device)(corda.model.forward)  # type: ignore[method-assign]
+        corda.model.forward = autocast(precision, bench.device)(corda.model.forward)
         return partial(corda.preprocess, images)
 
     def rounded_error(plan: adapt.Plan) -> float:

@@ -98,7 +98,7 @@ def jax_scan(inputs: Sequence[Tensor], grad: Tensor) -> Callable[[], object]:
 class Corda:
     """PEFT's CorDA in either mode, on a copy of a model."""
 
-    def __init__(self, model: nn.Module, layers: list[str], rank: int, mode: str = "kpm") -> None:
+    def __init__(self, model: nn.Module, layers: list[str], rank: int, mode: Any = "kpm") -> None:
         from peft import LoraConfig
         from peft.tuners.lora.config import CordaConfig
 

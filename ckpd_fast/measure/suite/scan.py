@@ -24,7 +24,8 @@ def cases(bench: Bench) -> Iterator[Case]:
 
 
 def _as_mamba(backend: str) -> Callable[..., Tensor]:
-    return lambda *x: ops.selective_scan(*x[:6], None, x[6], True, backend=backend)  # type: ignore[call-arg]
+    scan = partial(ops.selective_scan, delta_softplus=True, backend=backend)
+    return lambda *x: scan(*x[:6], delta_bias=x[6])
 
 
 def _both_passes(scan: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:

@@ -13,6 +13,8 @@ TARGETS = {
     "replay+decomposition int8": "The same for one in eight, ours calibrating in int8",
     "decomposition loop": "Decomposition alone, factors for one layer in eight",
     "decomposition equal work": "Decomposition alone, factors for every layer",
+    "text decomposition": "SmolLM2-135M: decomposition alone, factors for every layer",
+    "text": "SmolLM2-135M: calibration and decomposition",
     "decomposition ms": "Time of the decomposition",
     "replay": "Calibration alone",
     "statistics MB": "Size of the statistics",

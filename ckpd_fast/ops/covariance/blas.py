@@ -8,7 +8,7 @@ from ckpd_fast.ops import gemm
 
 def refusal(x: Tensor, *_: Tensor) -> str | None:
     library = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    exact = library.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    exact = library.matmul.fp32_precision in ("none", "ieee")
     return None if exact else "float32 matmuls are set to a lower precision"
 
 

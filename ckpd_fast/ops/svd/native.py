@@ -65,7 +65,7 @@ class Reduction:
         )
 
     def solve(self, columns: Tensor) -> Tensor:
-        """(G − λᵢ)⁻¹ times column i, for a Gram matrix G and its smallest λᵢ. Columns must be clear of their vectors."""
+        """(G − λᵢ)⁻¹ times column i, for a Gram matrix G and its smallest λᵢ. Each must be clear of their vectors."""
         vectors = self.values.new_zeros(columns.shape[1], self._call.stride)
         torch.div(columns.T, self._scale, out=vectors[:, : self._call.side])
         return self._on_vectors("ckpd_spectrum_solve", vectors, 0)
