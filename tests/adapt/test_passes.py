@@ -25,7 +25,7 @@ class Net(nn.Module):
 
 def assert_same(found, expected):
     assert (found.selected, found.skipped) == (expected.selected, expected.skipped)
-    torch.testing.assert_close((found.factors, found.spectra), (expected.factors, expected.spectra))
+    torch.testing.assert_close(*((plan.factors, plan.spectra, plan.guards) for plan in (found, expected)))
 
 
 @pytest.mark.parametrize("budget", [1, BUDGET, 1 << 30])
@@ -35,6 +35,7 @@ def assert_same(found, expected):
         {"top_k": None},
         {"top_k": 3, "adaptive_rank": True},
         {"top_k": 3, "method": "lora"},
+        {"top_k": None, "method": "guarded"},
         {"select": ["*.2"], "method": "asvd"},
     ],
     ids=str,

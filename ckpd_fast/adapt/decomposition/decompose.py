@@ -1,11 +1,13 @@
 """From statistics to a plan, in three stages: spectra, selection and factors."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast.adapt.calibration.needs import NEEDS
 from ckpd_fast.adapt.calibration.statistics import Statistics
 from ckpd_fast.adapt.decomposition import checks
 from ckpd_fast.adapt.decomposition.guard import guarded
@@ -39,7 +41,7 @@ def decompose(
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     new: Statistics | None = None,
     mode: str = "kpm",
-    spectra: bool = True,
+    spectra: bool | None = None,
     calibration: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Score every candidate layer, choose `top_k` of them, and split off their least important components.
@@ -66,6 +68,7 @@ def decompose(
         mode: `"kpm"` takes the smallest components, to keep what the calibration data needs. `"ipm"` takes the largest,
             to learn that task fast. Scores and the choice of layers are the same in both.
         spectra: False finds only the spectra and scores that the choice of layers and ranks needs, or that come free.
+            That is the default for `"guarded"` alone.
         calibration: With batches for `stats`, keyword arguments of `calibrate`, such as `layers` or `forward`.
 
     Example:
@@ -103,7 +106,8 @@ def decompose(
 
     # Spectra: Σ of every W Ĉ. A layer that is sure to be chosen at this rank gets its factors from the same solve.
     sure = eligible if how.matrix is Site.weighted and count == len(eligible) and not adaptive_rank else []
-    scored = list(layers) if spectra else eligible if sure or adaptive_rank or count < len(eligible) else []
+    needed = eligible if sure or adaptive_rank or count < len(eligible) else []
+    scored = list(layers) if spectra or (spectra is None and not how.guarded) else needed
     found, factors = _find_spectra(solver, scored, sure, rank)
 
     # Selection: the layers with the lowest scores, and their ranks.
@@ -125,7 +129,10 @@ def decompose(
         spectra=found,
         fingerprints={name: fingerprints[name] for name in selected},
     )
-    return guarded(plan, sites) if how.guarded else plan
+    for group in sites.in_turn(selected) if how.guarded else ():
+        part = guarded(replace(plan, selected=group, factors={name: plan.factors[name] for name in group}), sites)
+        plan = replace(plan, factors=plan.factors | part.factors, guards=plan.guards | part.guards)
+    return plan
 
 
 def _find_spectra(
@@ -144,8 +151,8 @@ def _find_factors(solver: Solver, method: str, how: Method, ranks: Mapping[str, 
         return solver.factors(how.matrix, ranks)
     assert how.factors
     with torch.no_grad():
-        names = (name for group in solver.sites.in_turn(list(ranks)) for name in group)
-        found = {name: how.factors(solver.sites[name], ranks[name]) for name in names}
+        groups = solver.sites.in_turn(list(ranks)) if NEEDS.find("method", method).covariances else [list(ranks)]
+        found = {name: how.factors(solver.sites[name], ranks[name]) for group in groups for name in group}
     return {
         name: checks.checked_factors(method, name, solver.sites.outlines[name], *pair) for name, pair in found.items()
     }

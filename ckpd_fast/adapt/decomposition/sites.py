@@ -23,16 +23,17 @@ class Sites:
         new: Statistics | None,
     ) -> None:
         self._layers, self._source, self._damping, self._new = layers, source, damping, new
+        self._stats = self._first = source.first if isinstance(source, Passes) else source
         self._generator = torch.Generator().manual_seed(seed)
         self.outlines = {name: _outline(layer.weight) for name, layer in layers.items()}
         """Tensors with each weight's shape, dtype and device, and no values."""
 
     def in_turn(self, names: Sequence[str]) -> Iterator[list[str]]:
-        """Groups of names. The sites of a group can be read until the next is asked for."""
+        """Groups of names. The sites of a group have their matrices until the next is asked for."""
         turns = self._source.over(names) if isinstance(self._source, Passes) else [(list(names), self._source)]
         for group, self._stats in turns:
             yield group
-            del self._stats
+            self._stats = self._first
 
     def __getitem__(self, name: str) -> Site:
         return Site(name, self._layers[name].weight, self._stats, self._damping, self._generator, self._new)
