@@ -61,6 +61,7 @@ def run(
     config = _config(preset, data, splits, then, eval, seed, set, device)
     out = out or Path("runs") / config.name
     options.check_output("--out", out, folder=True)
+    options.check_replaceable("--out", out / "report.html", overwrite)
     options.check_output("--tensorboard", tensorboard, folder=True)
     with runtime.process_group(config.runtime.device):
         with console.watching(tensorboard, sessions=True) as callback:
@@ -95,7 +96,7 @@ def sweep(
     config = _config(preset, data, splits, then, eval, seed, set, device)
     grid = {key: parse_value(f"[{values}]") for key, values in (options.split_pair("--vary", pair) for pair in vary)}
     out = out or Path("runs") / f"{config.name}-sweep"
-    options.check_output("--out", out, folder=True)
+    _check_report_folder(out, overwrite)
     with runtime.process_group(config.runtime.device):
         folders = []
         with console.watching(sessions=True) as callback:
@@ -103,7 +104,7 @@ def sweep(
                 console.say(f"finished {folder}")
                 folders.append(folder)
         if runtime.rank() == 0:
-            report(folders, out)
+            report(folders, out, overwrite)
 
 
 def report(
@@ -112,6 +113,7 @@ def report(
         Argument(metavar="RUN...", help="Folders of runs or their results.json, or files from `bench` and `profile`."),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="Where to write.")] = Path("report"),
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Compare runs, or timings, in one page, in Markdown, CSV and LaTeX tables, and in PDF plots.
 
@@ -125,7 +127,7 @@ def report(
     from ckpd_fast.report import speed
     from ckpd_fast.report.groups import group_runs
 
-    options.check_output("--out", out, folder=True)
+    _check_report_folder(out, overwrite)
     found = {path: speed.load(path / "profile.json" if path.is_dir() else path) for path in run}
     if timed := {path: content for path, content in found.items() if content}:
         if others := [path for path in found if path not in timed]:
@@ -134,6 +136,17 @@ def report(
         _publish_timings(timed, out)
         return
     _publish(group_runs({str(path): runs.read_results(path) for path in run}), out, with_tables=True)
+
+
+def _check_report_folder(out: Path, overwrite: bool) -> None:
+    """Beside a page of ours and its tables, files with a report's names are that report's."""
+    from ckpd_fast.files import is_ours
+    from ckpd_fast.report.page import FILES
+
+    options.check_output("--out", out, folder=True)
+    if not all((out / name).is_file() for name in FILES[:2]) or not is_ours(out / FILES[0]):
+        for path in (path for pattern in FILES for path in out.glob(pattern)):
+            options.check_replaceable("--out", path, overwrite)
 
 
 def _config(

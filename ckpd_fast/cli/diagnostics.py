@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from ckpd_fast import limits
 from ckpd_fast.cli import console, options
 from ckpd_fast.report.formats import Table
 
@@ -123,7 +124,9 @@ def profile(
     data: Annotated[
         Path | None, Option(metavar="PATH", help="Calibrate on this folder of images or this text file, not on noise.")
     ] = None,
-    image_size: Annotated[int | None, Option(min=1, metavar="PIXELS", help="The side of the input images.")] = None,
+    image_size: Annotated[
+        int | None, Option(min=1, max=limits.IMAGE_SIZE, metavar="PIXELS", help="The side of the input images.")
+    ] = None,
     pretrained: Annotated[bool, Option(help="Load the model's weights, or leave them random.")] = True,
     rank: Annotated[int, Option(min=1, metavar="N", help="The rank of each adapter.")] = 128,
     top_k: Annotated[int, Option(min=1, metavar="N", help="How many layers get an adapter.")] = 6,
@@ -136,6 +139,7 @@ def profile(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Plot each layer's singular values and its score.")
     ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files that no command of ours wrote.")] = False,
 ) -> None:
     """Time each layer in each stage of the method, and name the bottleneck and the settings that would help.
 
@@ -149,6 +153,10 @@ def profile(
     options.check_output("--out", out, folder=True)
     options.check_output("--trace", trace)
     options.check_plot("--plot", plot)
+    options.check_replaceable("--plot", plot and (plot if plot.suffix else plot.with_suffix(".png")), overwrite)
+    options.check_replaceable("--trace", trace, overwrite)
+    for name in ("profile.json", "profile.html", "trace.json") if out else ():
+        options.check_replaceable("--out", out and out / name, overwrite)
     place = runtime.pick_device(device or "auto")
     if shape:
         work = profile_models.of_shapes(shape, repeat, images, tokens)

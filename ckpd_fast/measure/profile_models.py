@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpd_fast import limits
 from ckpd_fast.data.folders import unlabelled
 from ckpd_fast.models import load_backbone
 from ckpd_fast.training.adaptation import adaptable_blocks
@@ -41,11 +42,6 @@ class Shapes(nn.Module):
         return torch.stack([layer(x[..., : layer.weight.shape[1]]).mean() for layer in self.layers])  # type: ignore[index]
 
 
-def _check_size(what: str, values: int) -> None:
-    if values > _MOST_VALUES:
-        raise ValueError(f"{what} would hold {values:,} values, and the limit is {_MOST_VALUES:,}")
-
-
 def of_shapes(texts: Sequence[str], repeat: int, images: int | None, tokens: int) -> Workload:
     """Random layers and inputs, for shapes typed as `OUTxIN`."""
     shapes = []
@@ -54,7 +50,12 @@ def of_shapes(texts: Sequence[str], repeat: int, images: int | None, tokens: int
             raise ValueError(f"--shape: expected OUTxIN, such as 3072x768, got {text!r}")
         shapes.append((int(match[1]), int(match[2])))
     images, width = images or _IMAGES, max(d_in for _, d_in in shapes)
-    _check_size("--shape: the layers and inputs", repeat * sum(o * i for o, i in shapes) + images * tokens * width)
+    limits.check(
+        "--shape: the layers and inputs",
+        repeat * sum(o * i for o, i in shapes) + images * tokens * width,
+        _MOST_VALUES,
+        "values",
+    )
     batches = torch.randn(images, tokens, width).split(_IMAGES_IN_A_BATCH)
     return Workload(Shapes(shapes * repeat).requires_grad_(False), batches, tokens=tokens)
 
@@ -74,7 +75,7 @@ def of_name(
 def _of_backbone(name: str, image_size: int | None, pretrained: bool, images: int, data: Path | None) -> Workload:
     """The layers of a backbone's blocks, on images spread evenly over the folder."""
     backbone = load_backbone(name, image_size, pretrained)
-    _check_size("--images: the images", images * 3 * backbone.image_size**2)
+    limits.check("--images: the images", images * 3 * backbone.image_size**2, _MOST_VALUES, "values")
     if data is None:
         inputs = torch.rand(images, 3, backbone.image_size, backbone.image_size)
     else:
@@ -100,7 +101,7 @@ def _of_text(repository: str, config: Any, pretrained: bool, count: int, tokens:
 
     if tokens > (most := getattr(config, "max_position_embeddings", None) or tokens):
         raise ValueError(f"--tokens: {repository} takes at most {most}")
-    _check_size("--images: the sequences", count * tokens)
+    limits.check("--images: the sequences", count * tokens, _MOST_VALUES, "values")
     ids = torch.randint(config.vocab_size, (count, tokens)) if data is None else _read(repository, data, count, tokens)
     causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel

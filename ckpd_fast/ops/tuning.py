@@ -138,10 +138,7 @@ def _latest(every: Iterable[Entry]) -> list[Entry]:
 def _read(path: Path, kind: str) -> list[Entry]:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"{path} is larger than {_MOST_BYTES >> 20} MB")
-    try:
-        content = files.read_json(path, ("device", "revision", "entries"))
-    except RecursionError:
-        raise ValueError(f"{path} is damaged (it is nested too deeply)") from None
+    content = files.read_json(path, ("device", "revision", "entries"))
     if content["device"] != kind:
         raise ValueError(f"{path} was timed on {content['device']!r}, and this is {kind!r}")
     if content["revision"] != REVISION:

@@ -14,6 +14,14 @@ from ckpd_fast.files import write_text
 from ckpd_fast.report import formats, plots, tables
 from ckpd_fast.report.groups import Group
 
+FILES = (
+    *("report.html", "tables.md", "tables.tex", "plots/accuracy.pdf", "plots/shapes.pdf"),
+    *(f"plots/{name}-[0-9]*.pdf" for name in ("classes", "layers")),
+    *(f"{name}.csv" for name in ("summary", "accuracy", "base", "novel", "harmonic", "retained", "time", "cost")),
+    *(f"{name}.csv" for name in ("speed", "files", "remarks", "cases", "profiles")),
+)
+"""Patterns for all that a report of either kind may write or delete in its folder."""
+
 
 def render(template: str, **values: object) -> str:
     environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)

@@ -54,7 +54,7 @@ class Profile:
 
             speed_page.write([], {self.record["model"]: self.record}, Path(path))
         else:
-            files.write_json(Path(path), self.record)
+            files.write_json(Path(path), {"about": files.MARK, **self.record})
 
     def save_trace(self, path: files.PathLike) -> None:
         """Write the stages and their layers for Perfetto, or for Chrome's `about:tracing`."""
@@ -65,7 +65,7 @@ class Profile:
                 times = {"ts": 1e6 * (offset + start), "dur": 1e6 * length}
                 events.append({"name": layer, "cat": name, "ph": "X", "pid": 0, "tid": lane + 1, **times})
             offset += seconds
-        files.write_text(Path(path), json.dumps({"traceEvents": events}))
+        files.write_text(Path(path), json.dumps({"otherData": {"about": files.MARK}, "traceEvents": events}))
 
 
 def kind_of(layer: str) -> str:

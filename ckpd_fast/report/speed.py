@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ckpd_fast import files
+from ckpd_fast import files, limits
 from ckpd_fast.report import profile
 from ckpd_fast.report.formats import Table
 
 Record = Mapping[str, Any]
-_MOST_BYTES = 256 << 20
 
 
 @dataclass
@@ -68,21 +67,13 @@ def load(path: Path) -> Record | None:
     """The content of a file of timings; None for anything else, such as a run."""
     if not path.is_file():
         return None
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is larger than {_MOST_BYTES >> 20} MB, which no result of ours is")
+    limits.check(path, path.stat().st_size, limits.TEXT_BYTES, "bytes")
     with files.damage_named(path):
         # What `--json` prints has no version.
-        content = {"format_version": files.FORMAT_VERSION, **_parsed(path)}
+        content = {"format_version": files.FORMAT_VERSION, **json.loads(path.read_bytes())}
     if str(content["format_version"]) != str(files.FORMAT_VERSION):
         return None  # the reader of runs refuses it by name
     return content if content.get("kind") in ("suite", "profile") or "cases" in content else None
-
-
-def _parsed(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except RecursionError:
-        raise TypeError("it is nested too deeply") from None
 
 
 @contextmanager

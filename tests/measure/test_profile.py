@@ -165,6 +165,8 @@ def test_the_command_takes_ones_own_model_and_its_names_stay_text(ckpd):  # noqa
     assert "Sequential" in ckpd("report", "p", "p/profile.json").out
     for page in (Path("p/profile.html").read_text(), Path("report/report.html").read_text()):
         assert "&lt;b&gt;$a$" in page and "<b>" not in page and "Roofline" in page and "Timeline" in page
+    ckpd("profile", "own.py:build", "--rank=2", "--out=p", "--device=cpu")
+    assert "--overwrite" in ckpd("profile", "own.py:build", "--trace=own.py", fails=True).message
     for name, message in [("own.py", "own.py:build"), ("own.py:wrong", "must return"), ("own.py:x", "no function")]:
         assert message in ckpd("profile", name, fails=True).message
 

@@ -91,7 +91,6 @@ def test_the_report_compares_a_suite_with_an_op_and_with_an_earlier_release(ckpd
         lambda text: text.replace('"ours"', '"gone"'),
         lambda text: text.replace('"seconds": 0.0', '"seconds": -0.0'),
         lambda _: '{"kind": "profile"}',
-        lambda _: "[" * 100_000,
     ],
 )
 def test_a_damaged_file_is_named(ckpd, damage):  # noqa: F811
@@ -105,3 +104,14 @@ def test_a_damaged_file_is_named(ckpd, damage):  # noqa: F811
 )
 def test_bad_input_is_named(ckpd, arguments, message):  # noqa: F811
     assert message in ckpd("bench", *arguments, fails=True).message and not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("name", ["report.html", "tables.md", "speed.csv", "plots/shapes.pdf"])
+def test_a_report_replaces_only_its_own_files(ckpd, name):  # noqa: F811
+    arguments, own = ("report", RESULTS / "amd-epyc-avx2-2-threads-covariance.json"), Path("report", name)
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    assert "--overwrite" in ckpd(*arguments, fails=True).message and own.read_text() == "mine"
+    if name == "report.html":
+        ckpd(*arguments, "--overwrite")
+        ckpd(*arguments)

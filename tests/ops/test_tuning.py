@@ -75,7 +75,7 @@ def changed(**fields):
     [
         (lambda text: text[:90], "damaged"),
         (lambda _: "[]", "damaged"),
-        (lambda _: "[" * 100_000, "damaged"),
+        (lambda _: "[" * 100_000, "nested"),
         (lambda text: text + " " * (5 << 20), "larger than"),
         (lambda text: text.replace('"sizes": [', '"sizes": [0,'), "damaged"),
         (changed(entries=[{"decision": "linear"}]), "damaged"),
