@@ -12,19 +12,18 @@ if TYPE_CHECKING:
         adapter_parameters,
         calibrate,
         decompose,
-        dequantize,
         disabled,
         eject,
         inject,
         load_adapter,
         merge,
-        quantize,
         save_adapter,
         to_peft,
     )
     from ckpd_fast.learner import Learner
     from ckpd_fast.mamba import patch_mamba, unpatch_mamba
     from ckpd_fast.measure.profiling import profile
+    from ckpd_fast.patching import dequantize, patch, quantize, unpatch
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,15 +40,18 @@ __all__ = [
     "load_adapter",
     "merge",
     "ops",
+    "patch",
     "patch_mamba",
     "profile",
     "quantize",
     "save_adapter",
     "to_peft",
+    "unpatch",
     "unpatch_mamba",
 ]
 
 _HOMES = {"Learner": "learner", "patch_mamba": "mamba", "unpatch_mamba": "mamba", "profile": "measure.profiling"}
+_HOMES |= dict.fromkeys(["dequantize", "patch", "quantize", "unpatch"], "patching")
 
 
 def __getattr__(name: str) -> Any:

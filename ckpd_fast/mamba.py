@@ -29,10 +29,10 @@ def patch_mamba(model: nn.Module) -> None:
     for name, mixer in mixers.items():
         if "forward" in vars(mixer) and not _is_patched(mixer):
             raise ValueError(f"model: something else, such as offloading, has replaced the forward of {name!r}")
-        if mixer.activation not in ("silu", "swish") or not 2 <= mixer.conv_kernel_size <= 4:
-            raise ValueError(f"model: {name!r} needs hidden_act='silu' and a conv_kernel of 2 to 4")
+        if reason := obstacle(mixer):
+            raise ValueError(f"model: {name!r} {reason.removeprefix('it ')}")
     for mixer in mixers.values():
-        mixer.forward = partial(_forward, mixer)
+        mixer.forward = partial(forward, mixer)
 
 
 def unpatch_mamba(model: nn.Module) -> None:
@@ -54,15 +54,26 @@ def unpatch_mamba(model: nn.Module) -> None:
 def _mixers(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a Module, got {type(model).__name__}")
-    wanted = "transformers.models.mamba.modeling_mamba", "MambaMixer"
-    return {name: m for name, m in model.named_modules() if (type(m).__module__, type(m).__name__) == wanted}
+    return {name: module for name, module in model.named_modules() if is_mixer(module)}
+
+
+def is_mixer(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == (
+        "transformers.models.mamba.modeling_mamba",
+        "MambaMixer",
+    )
+
+
+def obstacle(mixer: Any) -> str | None:
+    fits = mixer.activation in ("silu", "swish") and 2 <= mixer.conv_kernel_size <= 4
+    return None if fits else "it needs hidden_act='silu' and a conv_kernel of 2 to 4"
 
 
 def _is_patched(mixer: nn.Module) -> bool:
-    return getattr(mixer.forward, "func", None) is _forward
+    return getattr(mixer.forward, "func", None) is forward
 
 
-def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def forward(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     cache, layer = args[0] if args else kwargs.get("cache", kwargs.get("cache_params")), mixer.layer_idx
     # The library itself serves the caches of its earlier versions, and those that keep each token's state.
     if len(args) > 1 or not (
@@ -103,3 +114,7 @@ def _forward(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Te
         if cache is not None:
             cache.update_recurrent_state(last.contiguous(), layer)
     return mixer.out_proj(y.to(hidden_states.dtype))
+
+
+# Pickles of patched models name it so.
+_forward = forward

@@ -30,7 +30,7 @@ install(TARGETS ckpd_cpu DESTINATION ckpd_fast/lib)
 
 function(add_instruction_set name)
   add_library(${name} OBJECT cpu/scan_forward.cpp cpu/scan_backward.cpp cpu/conv.cpp cpu/steps.cpp cpu/product.cpp
-                             cpu/blocks/attention.cpp cpu/blocks/gelu.cpp cpu/spectrum/reduction.cpp)
+                             cpu/blocks/attention.cpp cpu/blocks/pointwise.cpp cpu/spectrum/reduction.cpp)
   target_compile_definitions(${name} PRIVATE CKPD_ISA=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   target_link_libraries(ckpd_cpu PRIVATE ${name})

@@ -11,10 +11,8 @@ from ckpd_fast.adapt.decomposition.site import Site
 from ckpd_fast.adapt.formats import old_pickles
 from ckpd_fast.adapt.formats.load import load_adapter
 from ckpd_fast.adapt.formats.save import save_adapter
-from ckpd_fast.adapt.fused_projection import fused_projection
 from ckpd_fast.adapt.injection.install import adapter_parameters, train_adapters
 from ckpd_fast.adapt.injection.removal import disabled, eject, merge
-from ckpd_fast.adapt.int8 import Int8, dequantize, int8_layers, quantize, set_int8
 from ckpd_fast.adapt.layers.find import Layer, find_layers, match
 from ckpd_fast.adapt.layers.subclass import adapter_of, has_plain_forward, through_adapter
 
@@ -23,7 +21,6 @@ old_pickles.register()
 __all__ = [
     "METHODS",
     "SCORES",
-    "Int8",
     "Layer",
     "Method",
     "Plan",
@@ -33,22 +30,17 @@ __all__ = [
     "adapter_parameters",
     "calibrate",
     "decompose",
-    "dequantize",
     "disabled",
     "eject",
     "find_layers",
-    "fused_projection",
     "has_plain_forward",
     "inject",
-    "int8_layers",
     "load_adapter",
     "match",
     "merge",
-    "quantize",
     "register_method",
     "register_score",
     "save_adapter",
-    "set_int8",
     "through_adapter",
     "to_peft",
     "train_adapters",

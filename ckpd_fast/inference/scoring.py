@@ -187,7 +187,7 @@ def _is_far(state: State, features: Tensor, classes: Tensor) -> Tensor:
 def _is_plain(pixels: Tensor) -> Tensor:
     """Whether each uint8 image has much even background, as text and drawings do.
 
-    A vision transformer keeps global information in a few background patches. Where many are alike, rounding picks which.
+    A vision transformer keeps global information in a few background patches. Of many alike, rounding picks which.
     """
     side = min(_TILE, *pixels.shape[2:])
     tiles = pixels.unfold(2, side, side).unfold(3, side, side).flatten(4)

@@ -59,6 +59,10 @@ def _in_six(x: Tensor) -> tuple[int, torch.dtype]:
 _FLOPS: dict[str, Callable[..., tuple[float, torch.dtype]]] = {
     "adapter_linear": lambda x, weight, *_: (2 * _rows(x) * weight.numel(), x.dtype),
     "int8_linear": lambda x, weight, *_: (2 * _rows(x) * weight.numel(), torch.int8 if x.is_cpu else x.dtype),
+    "attention": lambda q, k, v, mask, keep, dout, causal, *_: (
+        (1 if dout is None else 2.5) * _attention(q, k, causal),
+        q.dtype,
+    ),
     "accumulate_covariance": lambda cov, x, *_: (_in_six(x)[0] * _rows(x) * cov.numel(), _in_six(x)[1]),
     "accumulate_cross": lambda out, _, y, x, *rest: (2 * _in_six(x)[0] * _rows(x) * out.numel(), _in_six(x)[1]),
     "selective_scan": lambda u, delta, A, *_: (5 * delta.numel() * A.shape[-1], torch.float32),

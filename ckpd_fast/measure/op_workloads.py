@@ -143,6 +143,12 @@ WORKLOADS = Registry(
             differentiable=slice(1),
             rounding=3e-2,
         ),
+        "attention": Workload(
+            {"batch": 8, "heads": 6, "tokens": 257},
+            lambda dtype, *shape: [randn(*shape, 64).to(dtype) for _ in "qkv"],
+            ops.attention,
+            differentiable=_ALL,
+        ),
         "batched_svd": Workload(
             {"matrices": 4, "rows": 3072, "columns": 768, "rank": 128},
             lambda dtype, count, rows, columns, rank: [randn(count, rows, columns).to(dtype), torch.zeros(rank)],

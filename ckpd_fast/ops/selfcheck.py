@@ -19,7 +19,7 @@ import torch
 from ckpd_fast import kernels
 from ckpd_fast.ops import backends, machine, tuning
 from ckpd_fast.ops.adapter import op as adapter
-from ckpd_fast.ops.blocks import routing as blocks
+from ckpd_fast.ops.blocks import attending, pointwise
 from ckpd_fast.ops.conv import op as conv
 from ckpd_fast.ops.conv import update as conv_step
 from ckpd_fast.ops.covariance import op as covariance
@@ -42,8 +42,9 @@ _PROBED: list[tuple[backends.Op, Probe]] = [
     (covariance.CROSS, partial(covariance.probe, cross=True)),
     (adapter.ADAPTER, adapter.probe),
     (int8.INT8, int8.probe),
-    (blocks.ATTENTION, blocks.probe_attention),
-    (blocks.GELU, blocks.probe_gelu),
+    (attending.ATTENTION, attending.probe),
+    (pointwise.ACTIVATION, pointwise.probe_activation),
+    (pointwise.RMS_NORM, pointwise.probe_rms_norm),
     (svd.SVD, svd.probe),
     (scan.SCAN, sequence.probe),
     (scan.GRID_SCAN, grid.probe),

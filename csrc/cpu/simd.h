@@ -34,7 +34,7 @@ inline Vec load(const float* from, int64_t count = kLanes, int64_t stride = 1) {
         return whole;
     }
     Vec v{};
-    for (int i = 0; i < lesser(count, kLanes); ++i) v[i] = from[i * stride];
+    for (int i = 0; i < kLanes; ++i) v[i] = i < count ? from[i * stride] : 0.f;
     return v;
 }
 
@@ -94,6 +94,19 @@ inline Vec row_sums(const Vec* rows) {
         return evens(a, b) + odds(a, b);
     }
 }
+
+// Combines all lanes in log2(kLanes) steps, and leaves the result in each.
+template <int kDistance = kLanes / 2, typename Combine>
+inline Vec across_lanes(Vec v, Combine combine) {
+    Vec swapped;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ kDistance];
+    if constexpr (kDistance == 1) return combine(v, swapped);
+    else return across_lanes<kDistance / 2>(combine(v, swapped), combine);
+}
+
+[[maybe_unused]] constexpr auto kLarger = [](Vec a, Vec b) { return a > b ? a : b; };
+[[maybe_unused]] constexpr auto kSum = [](Vec a, Vec b) { return a + b; };
 
 // 2^f on [-1/2, 1/2] to 2e-7. It is exact at 0, where a decay's error would compound over many steps.
 inline Vec exp2_fraction(Vec f) {

@@ -17,7 +17,7 @@ from tests.csrc import host_build
 ROOT = Path(__file__).parents[2]
 FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mfma", "-fPIC", "-fsanitize=address", "-Wno-psabi", "-DCKPD_X86"]
 INT8 = {"avx2": "", "avx_vnni": "AVX_VNNI", "avx512_vnni": "AVX512 AVX512_VNNI", "amx": "AVX512 AMX"}
-FLOAT = ["blocks/attention.cpp", "blocks/gelu.cpp", "spectrum/reduction.cpp"]
+FLOAT = ["blocks/attention.cpp", "blocks/pointwise.cpp", "spectrum/reduction.cpp"]
 ENTRY = """
 #include "int8/entry.cpp"
 #include "blocks/entry.cpp"

@@ -73,7 +73,7 @@ def test_open_clips_fused_projection_is_rounded_trained_and_stored(tmp_path, mon
     with runtime.autocast("int8", CPU):
         stats = ckpd.calibrate(backbone, [images], ["*.in_proj"])
     assert len(stats.layers) == len(backbone.blocks)
-    ckpd.inject(backbone, ckpd.decompose(backbone, stats, 4, None))
+    ckpd.inject(backbone, ckpd.decompose(backbone, stats, 4, None), train=[])
     monkeypatch.setattr(ckpd.ops, "int8_linear", lambda *args, **kw: calls.append(args) or int8_linear(*args, **kw))
     target, gradients = torch.randn_like(exact), []
     for precision in ("fp32", "int8"):

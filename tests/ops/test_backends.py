@@ -59,8 +59,8 @@ def test_a_missing_or_broken_library_gives_one_warning_and_right_results(
 @pytest.mark.parametrize("op", selfcheck.OPS)
 def test_every_available_backend_passes_its_check(device, op):
     checks = [check for check in selfcheck.check_all(op, device) if check.available]
-    # On a GPU, attention and GELU are left to PyTorch.
-    least = 1 if device.type == "cuda" and op in ("attention", "gelu") else 2
+    # On a GPU, these are left to PyTorch.
+    least = 1 if device.type == "cuda" and op in ("attention", "activation", "rms_norm") else 2
     assert len({check.backend for check in checks}) >= least and all(check.passed for check in checks), checks
 
 

@@ -231,6 +231,12 @@ def test_native_dropout_masks_the_input_of_a_alone(kernels, shape, backend):
     assert max(errors[:2]) < 1.5e-2 and max(errors[2:]) < 1e-6
 
 
+def test_the_first_token_can_be_exact():
+    x, *others = layer(60, 64, 32, 4)
+    found, expected = ops.int8_linear(x.view(3, 20, 64), *others, exact_first=True), exact(x, *others).view(3, 20, 32)
+    assert error(found[:, 0], expected[:, 0]) < 1e-6 and 1e-3 < error(found[:, 1:], expected[:, 1:]) < 2e-2
+
+
 def test_a_weight_is_packed_once_and_freed_with_it(monkeypatch):
     x, weight, *_ = layer(20, 64, 32, 0)
     gc.collect()

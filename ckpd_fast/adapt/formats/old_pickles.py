@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckpd_fast import ops
 from ckpd_fast.adapt.formats.checkpoints import watch
 from ckpd_fast.adapt.injection.record import Before, record_of
 from ckpd_fast.adapt.layers.adapter import Adapter, changed
@@ -18,9 +19,8 @@ from ckpd_fast.adapt.layers.subclass import SUFFIX, TOKENS, reclass
 
 _ADAPT = "ckpd_fast.adapt"
 _HERE = {"Adapter": "_OldAdapter", "PackedAdapter": "_OldAdapter", "Extras": "_Plain", "Whole": "_Plain"}
-_HERE |= {"blank": "_blank", "_blank": "_blank"}
+_HERE |= {"blank": "_blank", "_blank": "_blank", "Int8": "_OldInt8"}
 _MOVED = {
-    "Int8": f"{_ADAPT}.int8",
     "Layout": f"{_ADAPT}.layers.find",
     "Plan": f"{_ADAPT}.decomposition.plan",
     "Statistics": f"{_ADAPT}.calibration.statistics",
@@ -49,6 +49,12 @@ class _Plain(SimpleNamespace):
 
 class _OldAdapter(nn.Module):
     pass
+
+
+class _OldInt8(nn.Module):
+    def forward(self, *arguments: Any) -> Any:
+        start = arguments[5] if len(arguments) > 5 else None
+        return ops.int8_linear(*arguments[:5], mean=self.mean, std=self.std, start=start)  # type: ignore[arg-type]
 
 
 def _blank(base: type[nn.Module], *_: Any) -> nn.Module:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpd_fast import adapt
+from ckpd_fast import adapt, patching
 from ckpd_fast.measure.suite.peers import installed
 from ckpd_fast.measure.suite.race import Bench, Case, Peer, named
 from ckpd_fast.measure.suite.vit import stand_in, textures
@@ -55,7 +55,7 @@ def _step(bench: Bench, blocks: int, count: int) -> None:
     stepper = partial(_stepper, images=images, target=torch.randn(count, 768, device=bench.device))
     ours, key = copy.deepcopy(exact), "model step" if bench.on_gpu else "int8 step"
     if not bench.on_gpu:
-        adapt.quantize(ours, stats)
+        patching.patch(ours, [seen])
     lora = peft.inject_adapter_in_model(peft.LoraConfig(r=_RANK, target_modules=stats.layers), model)
     precisions = [named(dtype) for dtype in bench.dtypes[-1 if bench.on_gpu else 0 :]]
     peers: dict[str, Peer | str] = {

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +13,7 @@ from ckpd_fast.adapt import Statistics
 from ckpd_fast.data.decoding import Preprocess
 from ckpd_fast.data.levels import Levels
 from ckpd_fast.models.backbones import int8_scales
-from ckpd_fast.ops.blocks import FastBlocks
-from ckpd_fast.runtime import int8_enabled, world_size
+from ckpd_fast.runtime import world_size
 
 _TOKENS_A_THREAD = 512
 # Each piece of a batch pays for a sum into every gradient, so pieces are not cut smaller than this.
@@ -155,14 +153,9 @@ class Backbone(nn.Module, ABC):
         """Run stages start to stop − 1. Stage 0 takes images; the others take the stage before's tokens."""
         if start == 0 < stop:
             x = self._stem((x - self.mean) / self.std)
-        with self._kernels():
-            for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
-                x = self._through(block, x)
+        for block in self.blocks[max(start - 1, 0) : max(stop - 1, 0)]:
+            x = self._through(block, x)
         return x
-
-    def _kernels(self) -> AbstractContextManager[Any]:
-        """Only the int8 path takes our attention and GELU, so that other models keep their scores to the last bit."""
-        return FastBlocks() if int8_enabled() and not torch.compiler.is_compiling() else nullcontext()
 
     def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
         """Of a stage's output, the leading tokens and each image's patches with the indices `kept` (batch, n)."""
@@ -177,7 +170,7 @@ class Backbone(nn.Module, ABC):
         The scales become part of the `state_dict`.
         """
         if not int8_scales.present(self):
-            int8_scales.attach(self, int8_scales.measure(self, source))
+            int8_scales.prepare(self, source)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -1,14 +1,12 @@
 """The image tower of open_clip's ViT models."""
 
 import json
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 from safetensors.torch import save_model
 from torch import Tensor
 
-from ckpd_fast import adapt, runtime
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 
 
@@ -70,10 +68,6 @@ class OpenClipBackbone(Backbone):
 
     def _stem(self, pixels: Tensor) -> Tensor:
         return self.net._embeds(pixels)
-
-    def _through(self, block: Any, x: Tensor) -> Tensor:
-        with adapt.fused_projection(block.attn) if runtime.int8_enabled() else nullcontext():
-            return block(x)
 
     def _final_norm(self, tokens: Tensor) -> Tensor:
         return self.net.ln_post(tokens)

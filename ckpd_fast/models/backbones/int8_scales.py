@@ -1,98 +1,53 @@
 """A backbone's int8 scales: the mean and spread of each linear layer's input, measured once and stored with it."""
 
-from collections.abc import Mapping, MutableMapping
-from functools import partial
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpd_fast import adapt, ops, runtime
-from ckpd_fast.ops.adapter import Start
+from ckpd_fast import adapt, patching, runtime
 
 _KEY = "int8/"
 # Two numbers a channel need few rows.
 _TOKENS, _FEWEST_IMAGES = 1024, 8
-
-
-class _Switched(adapt.Int8):
-    """Training and scoring have a precision each, so the same layer serves in int8 and exactly."""
-
-    def forward(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        b: Tensor | None = None,
-        a: Tensor | None = None,
-        start: Start = None,
-    ) -> Tensor:
-        if runtime.int8_enabled():
-            return super().forward(x, weight, bias, b, a, start)
-        return (
-            F.linear(x, weight, bias)
-            if b is None or a is None
-            else ops.adapter_linear(x, weight, b, a, bias, start=start)
-        )
-
-
-def _layers(backbone: nn.Module) -> dict[str, nn.Module]:
-    """The modules that hold scales. Those of a bare projection are of its attention module's input."""
-    bare = [layer for layer in adapt.find_layers(backbone).values() if layer.attribute == "in_proj_weight"]
-    return adapt.int8_layers(backbone) | {layer.owner_name: layer.owner for layer in bare if layer.bias is not None}
+# Training and scoring have a precision each, so the same backbone serves in int8 and exactly. Scoring makes its own
+# check, image by image, and a stored model has to round the same layers wherever it is loaded.
+_OPTIONS: dict[str, Any] = {"when": runtime.int8_enabled, "tolerance": None}
 
 
 def present(backbone: nn.Module) -> bool:
-    return any(isinstance(module, _Switched) for module in backbone.modules())
+    return any(getattr(module, "weight_int8", None) is not None for module in backbone.modules())
 
 
-def attach(backbone: nn.Module, scales: Mapping[str, Tensor]) -> None:
-    """`scales` holds (2, d_in) by layer name."""
-    for name, (mean, std) in scales.items():
-        adapt.set_int8(backbone.get_submodule(name), _Switched(mean.to(backbone.device), std.to(backbone.device)))
-
-
-def measure(backbone: Any, source: adapt.Statistics | Tensor) -> dict[str, Tensor]:
-    layers = _layers(backbone)
+def prepare(backbone: Any, source: adapt.Statistics | Tensor) -> None:
     if isinstance(source, adapt.Statistics):
-        known = {module: name for name in source.mean if (module := name.removesuffix(".in_proj")) in layers}
-        return {
-            module: torch.stack([source.mean[name], source.variance[name].sqrt()]) for module, name in known.items()
-        }
-    scales = {}
-
-    def record(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        std, mean = torch.std_mean(inputs[0].flatten(0, -2), 0, correction=0)
-        scales[name] = torch.stack([mean, std])
-
+        scales = {name: (mean, source.variance[name].sqrt()) for name, mean in source.mean.items()}
+        patching.patch(backbone, scales=scales, **_OPTIONS)
+        return
     count = min(len(source), max(_FEWEST_IMAGES, _TOKENS // backbone.grid**2), 32)
-    images = source[torch.arange(count) * len(source) // count].to(backbone.device)
-    hooks = [layer.register_forward_pre_hook(partial(record, name)) for name, layer in layers.items()]
-    try:
-        with torch.inference_mode(False), torch.no_grad(), runtime.autocast("fp32", backbone.device):
-            if layers:
-                backbone(images / 255 if images.dtype == torch.uint8 else images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return scales
+    images = source[torch.arange(count) * len(source) // count]
+    with runtime.autocast("fp32", backbone.device):
+        patching.patch(backbone, [images / 255 if images.dtype == torch.uint8 else images], **_OPTIONS)
 
 
-def _key(backbone: Any, prefix: str, layer: str) -> str:
-    return prefix + _KEY + backbone.input_name(layer).replace(".", "/")
-
-
-def stored(backbone: nn.Module, prefix: str) -> dict[str, Tensor]:
+def _keys(backbone: Any, prefix: str) -> dict[str, tuple[str, adapt.Layer]]:
+    """By layer. A bare projection is stored under its attention module's name."""
     return {
-        _key(backbone, prefix, name.rpartition(".")[0]): torch.stack([module.mean, module.std])
-        for name, module in backbone.named_modules()
-        if isinstance(module, _Switched)
+        name: (prefix + _KEY + backbone.input_name(name.removesuffix(".in_proj")).replace(".", "/"), layer)
+        for name, layer in adapt.find_layers(backbone).items()
     }
 
 
+def stored(backbone: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """(2, d_in) for each layer."""
+    found = {key: patching.int8_of(layer) for key, layer in _keys(backbone, prefix).values()}
+    return {key: torch.stack([int8.mean, int8.std]) for key, int8 in found.items() if int8 is not None}
+
+
 def restore(backbone: nn.Module, state: MutableMapping[str, Tensor], prefix: str) -> None:
-    """Attach the scales in `state`, and take them out of it. Models of earlier releases have none."""
-    found = {key: state.pop(key) for key in list(state) if key.startswith(prefix + _KEY)}
-    keys = {name: _key(backbone, prefix, name) for name in (_layers(backbone) if found else ())}
-    attach(backbone, {name: found[key] for name, key in keys.items() if key in found})
+    """Patch with the scales in `state`, and take them out of it. Models of earlier releases have none."""
+    if found := {key: state.pop(key) for key in list(state) if key.startswith(prefix + _KEY)}:
+        keys = _keys(backbone, prefix).items()
+        scales = {name: (found[key][0], found[key][1]) for name, (key, _) in keys if key in found}
+        patching.patch(backbone, scales=scales, **_OPTIONS)

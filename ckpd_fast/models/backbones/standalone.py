@@ -94,9 +94,8 @@ class Standalone(Backbone):
 
     def _final_norm(self, tokens: Tensor) -> Tensor:
         """Nothing trains here, so the blocks need not be stages."""
-        with self._kernels():
-            for number in range(self._config["num_hidden_layers"]):
-                tokens = self._block(f"encoder.layer.{number}", tokens)
+        for number in range(self._config["num_hidden_layers"]):
+            tokens = self._block(f"encoder.layer.{number}", tokens)
         return self._norm("layernorm", tokens)
 
     def _refuse(self, *_: object) -> Tensor:

@@ -1,88 +1,111 @@
-"""Attention and GELU on the vector code of `csrc/cpu/blocks`, for float32 tensors on a CPU."""
+"""The vector code of `csrc/cpu/blocks`, on float32 tensors on a CPU. With `dout`, each gives its gradients."""
 
 from ctypes import Structure, c_double, c_int64, c_void_p
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ckpd_fast.ops.bridges import abi, libraries
 
+_CPU = torch.device("cpu")
+_ANY = torch.zeros((), dtype=torch.float32, device=_CPU)
+_PLACE = abi.fields(abi.Place, "place")
 
-class _AttentionCall(Structure):
-    """Mirrors `ckpd_attention` in `csrc/cpu/blocks/blocks.h`."""
+
+class _Attention(Structure):
+    """Mirrors `ckpd_attention` in `csrc/cpu/blocks/blocks.h`, as the next three do its other structs."""
 
     _fields_ = (
-        ("place", abi.Place),
-        *((name, c_int64) for name in ("batch", "heads", "tokens", "channels")),
-        ("scale", c_double),
-        *((name, abi.View) for name in ("q", "k", "v", "out", "dout", "dq", "dk", "dv")),
-        ("workspace_floats", c_int64),
-        ("workspace", c_void_p),
+        _PLACE
+        + abi.fields(c_int64, "batch heads queries channels keys shared causal")
+        + abi.fields(c_double, "scale gain")
+        + abi.fields(abi.View, "q k v out dout dq dk dv mask")
+        + [("keep", c_void_p), ("workspace_floats", c_int64), ("workspace", c_void_p)]
     )
 
 
-class _GeluCall(Structure):
-    _fields_ = ("place", abi.Place), ("count", c_int64), ("x", c_void_p), ("dout", c_void_p), ("out", c_void_p)
+class _Activation(Structure):
+    _fields_ = _PLACE + abi.fields(c_int64, "count kind") + abi.fields(c_void_p, "x other dout out dother")
 
 
-def _attend(scale: float, **tensors: Tensor) -> None:
-    """Each tensor is (batch, heads, tokens, channels)."""
-    q = tensors["q"]
-    library = libraries.library(q.device)
-    call = _AttentionCall(library.place(), *q.shape, scale)
-    for name, tensor in tensors.items():
-        batch, head, token, _ = tensor.stride()
+class _Norm(Structure):
+    _fields_ = (
+        _PLACE
+        + abi.fields(c_int64, "rows columns")
+        + abi.fields(c_double, "epsilon")
+        + abi.fields(c_void_p, "x weight dout out")
+    )
+
+
+class _Mask(Structure):
+    _fields_ = _PLACE + abi.fields(c_int64, "count seed") + [("share", c_double), ("out", c_void_p)]
+
+
+def absence() -> str | None:
+    """Why there is no native code here."""
+    return libraries.refusal(_ANY)
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that its import of the compiler takes.
+vars(absence)["_dynamo_marked_constant"] = True
+
+
+def by_token(like: Tensor, heads: int) -> Tensor:
+    """An empty (batch, heads, tokens, channels) whose heads lie side by side, as linear layers have them."""
+    batch, _, tokens, channels = like.shape
+    strides = tokens * heads * channels, channels, heads * channels, 1
+    return like.new_empty_strided((batch, heads, tokens, channels), strides)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    keep: Tensor | None,
+    dout: Tensor | None,
+    causal: bool,
+    scale: float,
+    gain: float,
+) -> list[Tensor]:
+    """The output, or the gradients of q, k and v. The last two have every head of q."""
+    library, heads = libraries.library(_CPU), q.shape[1]
+    call = _Attention(library.place(), *q.shape, k.shape[2], heads // k.shape[1], causal, scale, gain)
+    given = {"q": q, "k": k, "v": v, "dout": dout, "mask": mask}
+    if mask is not None:
+        given["mask"] = mask.expand(*mask.shape[:-1], k.shape[2])
+    read = {name: x if x.stride(-1) == 1 else x.contiguous() for name, x in given.items() if x is not None}
+    shapes = {"out": q} if dout is None else {"dq": q, "dk": k, "dv": v}
+    written = {name: by_token(like, heads) for name, like in shapes.items()}
+    for name, tensor in (read | written).items():
+        batch, head, token, _ = (tensor.expand(*q.shape[:3], -1) if name == "mask" else tensor).stride()
         setattr(call, name, abi.View(tensor.data_ptr(), batch, token, head, 1))
+    call.keep = abi.address(keep)
     library.call("ckpd_attention_plan", call)
     workspace = q.new_empty(call.workspace_floats)
     call.workspace = workspace.data_ptr()
     library.call("ckpd_attention_run", call)
+    return list(written.values())
 
 
-def _by_token(like: Tensor) -> Tensor:
-    """An empty tensor whose heads lie side by side, as the linear layers on either side have them."""
-    _, heads, tokens, channels = like.shape
-    return like.new_empty_strided(like.shape, (tokens * heads * channels, channels, heads * channels, 1))
+def activation(x: Tensor, other: Tensor | None, kind: int, dout: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """f(x) · other, or the gradients of both. All are dense."""
+    library, out = libraries.library(_CPU), torch.empty_like(x)
+    dother = None if dout is None or other is None else torch.empty_like(x)
+    addresses = map(abi.address, (x, other, dout, out, dother))
+    library.call("ckpd_activation_run", _Activation(library.place(), x.numel(), kind, *addresses))
+    return out, dother
 
 
-def _dense_channels(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dout: Tensor | None = None) -> tuple[Tensor, None]:
+    """The output, or the gradient of x. All are dense."""
+    library, out, width = libraries.library(_CPU), torch.empty_like(x), x.shape[-1]
+    addresses = map(abi.address, (x, weight, dout, out))
+    library.call("ckpd_norm_run", _Norm(library.place(), x.numel() // width, width, eps, *addresses))
+    return out, None
 
 
-class Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        q, k, v = map(_dense_channels, (q, k, v))
-        ctx.save_for_backward(q, k, v)
-        ctx.scale, out = scale, _by_token(q)
-        _attend(scale, q=q, k=k, v=v, out=out)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
-        dq, dk, dv = map(_by_token, (q, k, v))
-        _attend(ctx.scale, q=q, k=k, v=v, dout=_dense_channels(dout), dq=dq, dk=dk, dv=dv)
-        return dq, dk, dv, None
-
-
-def _gelu(x: Tensor, dout: Tensor | None) -> Tensor:
-    library, out = libraries.library(x.device), torch.empty_like(x)
-    gradient = None if dout is None else dout.data_ptr()
-    library.call("ckpd_gelu_run", _GeluCall(library.place(), x.numel(), x.data_ptr(), gradient, out.data_ptr()))
+def mask(shape: tuple[int, ...], share: float, seed: int) -> Tensor:
+    library, out = libraries.library(_CPU), torch.empty(shape, dtype=torch.bool, device=_CPU)
+    library.call("ckpd_mask_run", _Mask(library.place(), out.numel(), seed, share, out.data_ptr()))
     return out
-
-
-class Gelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x := x.contiguous())
-        return _gelu(x, None)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> Tensor:
-        return _gelu(ctx.saved_tensors[0], dout.contiguous())

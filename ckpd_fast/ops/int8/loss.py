@@ -23,7 +23,7 @@ def cross_entropy(
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The gradient of a row is Σ p_j (W_j − W_label). It is summed in the forward pass, as flash attention sums values."""
+    """The gradient of a row is Σ p_j (W_j − W_label). The forward pass sums it, as flash attention sums values."""
 
     @staticmethod
     def forward(

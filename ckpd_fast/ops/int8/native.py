@@ -53,7 +53,7 @@ class _Packed(NamedTuple):
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor has, the fastest last.
 
-    Like PyTorch it heeds `ATEN_CPU_CAPABILITY`, which cannot exclude AVX-VNNI, and `ONEDNN_MAX_CPU_ISA=AVX2`, which does.
+    Like PyTorch it heeds `ATEN_CPU_CAPABILITY`, and `ONEDNN_MAX_CPU_ISA=AVX2`, which excludes AVX-VNNI too.
     """
     library, found = libraries.library(_CPU), []
     held = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2"

@@ -14,6 +14,7 @@ from ckpd_fast.ops.gemm import linear
 from ckpd_fast.ops.int8 import native, reference
 from ckpd_fast.ops.probe import fixed_inputs, largest_error
 from ckpd_fast.ops.tracing import is_eager, needs_plain_pytorch
+from ckpd_fast.runtime import has_fast_bf16
 
 FLOAT = "float"
 
@@ -32,12 +33,25 @@ def _unrounded(
     return reference.around(lambda rows: linear(rows, weight.to(x.dtype)), x, bias, b, a, *rest[2:])
 
 
+def _halved(
+    x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, a: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    return reference.around(lambda rows: F.linear(rows.bfloat16(), weight.bfloat16()).float(), x, bias, b, a, *rest[2:])
+
+
+def _unless_bf16(x: Tensor, weight: Tensor) -> str | None:
+    fits = x.is_cpu and x.dtype == torch.float32 and has_fast_bf16(x.device)
+    return _unless_training(x, weight) or (None if fits else "it needs a CPU with bf16 instructions")
+
+
 INT8: Op[Any] = Op(
     "int8_linear",
     {
         "native": Backend(native.forward, lambda *tensors: _unless_training(*tensors) or native.refusal(*tensors)),
         FLOAT: Backend(_unrounded),
-        REFERENCE: Backend(reference.forward, _unless_training),
+        # Only `ckpd tune` gets this far, where it finds AMX faster in bf16 than in int8.
+        "bf16": Backend(_halved, _unless_bf16, ("cpu",)),
+        REFERENCE: Backend(reference.forward, _unless_training, ()),
     },
 )
 
@@ -53,6 +67,7 @@ def int8_linear(
     std: Tensor | None = None,
     start: Start = None,
     keep: Tensor | None = None,
+    exact_first: bool = False,
     backend: str = "auto",
 ) -> Tensor:
     """x (W' + BA)ᵀ + bias, with x and the frozen W' rounded to int8 for their product. BA and the bias stay exact.
@@ -72,6 +87,8 @@ def int8_linear(
         std: The usual spread of each input channel, (d_in,). It keeps large channels from drowning the others.
         start: Constants B₀ and A₀ like `b` and `a`. `weight` is then the original W, and W' = W − B₀A₀.
         keep: Dropout's mask on the input of A: booleans in the shape of `x`. Nothing is rescaled.
+        exact_first: Whether the first token of each sequence, `x[..., 0, :]`, is computed without rounding. A language
+            model gives it activations a thousand times the usual size, which its last layers have to cancel.
         backend: `"native"` (x86 vector code), `"reference"` (the same rounding in PyTorch) or `"float"` (no rounding).
             `"auto"` takes `"float"` on a GPU, on other processors, for float64 and for a weight that needs a gradient.
 
@@ -86,7 +103,19 @@ def int8_linear(
     if has_torch_function_unary(x):
         # This is how `calibrate` sees the layers of a quantized model.
         return handle_torch_function(
-            int8_linear, (x,), x, weight, bias, b, a, mean=mean, std=std, start=start, keep=keep, backend=backend
+            int8_linear,
+            (x,),
+            x,
+            weight,
+            bias,
+            b,
+            a,
+            mean=mean,
+            std=std,
+            start=start,
+            keep=keep,
+            exact_first=exact_first,
+            backend=backend,
         )
     _check(x, weight, bias, b, a, mean, std)
     check_start(start, b, a)
@@ -104,7 +133,7 @@ def int8_linear(
         dtype = torch.get_autocast_dtype(kind)
     x, bias, b, a = (t if t is None or t.dtype == wide else t.to(wide) for t in (x, bias, b, a))  # type: ignore[assignment]
     b0, a0 = (start[0].to(wide), start[1].to(wide)) if start else (None, None)
-    y = _apply(x, weight, bias, b, a, mean, std, backend, b0, a0, keep, False)[0]
+    y = _apply(x, weight, bias, b, a, mean, std, backend, b0, a0, keep, False, exact_first)[0]
     return y if dtype == wide else y.to(dtype)
 
 
@@ -164,13 +193,19 @@ def _forward(
     a0: Tensor | None,
     keep: Tensor | None,
     transposed: bool,
+    exact_first: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and x Aᵀ (rows, r) for the backward pass."""
-    forward = INT8.pick(backend, x, weight)
-    if b is None or a is None or b0 is None or a0 is None:
-        return forward(x, weight, bias, b, a, mean, std, keep, transposed)
-    y, low = forward(x, weight, bias, *joined(b, a, (b0, a0)), mean, std, keep, transposed)
-    return y, low[:, : len(a)].clone(memory_format=torch.contiguous_format)
+    rank = 0 if a is None else len(a)
+    if b is not None and a is not None and b0 is not None and a0 is not None:
+        b, a = joined(b, a, (b0, a0))
+    y, low = INT8.pick(backend, x, weight)(x, weight, bias, b, a, mean, std, keep, transposed)
+    if exact_first and x.ndim > 2 and x.shape[-2] > 1 and x.numel():
+        with torch.autocast(x.device.type, enabled=False):
+            first = F.linear(x[..., 0, :].to(weight.dtype), weight).to(y.dtype)
+            first = first if bias is None else first + bias
+            y[..., 0, :] = first if b is None else first + F.linear(low.view(*x.shape[:-1], -1)[..., 0, :], b)
+    return y, low if b0 is None else low[:, :rank].clone(memory_format=torch.contiguous_format)
 
 
 _int8 = torch.library.custom_op("ckpd_fast::int8_linear", _forward, mutates_args=())
@@ -183,7 +218,7 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, b: Tensor | None, *rest: A
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, b, a, _, _, backend, b0, a0, keep, ctx.transposed = inputs
+    x, weight, _, b, a, _, _, backend, b0, a0, keep, ctx.transposed, _ = inputs
     # Only A's gradient needs x, which is most of what a layer would keep.
     ctx.save_for_backward(x if a is not None and a.requires_grad else None, weight, b, a, output[1], b0, a0, keep)
     ctx.backend = for_backward(backend)
@@ -210,7 +245,9 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | N
             # dx = grad (W' + BA): the forward op on the transposed layer, which gives grad B as well.
             factors = (None, None) if b is None else (a.T, b.T)
             start = (None, None) if b0 is None else (a0.T, b0.T)
-            dx, back = _apply(grad, weight.T, None, *factors, None, None, backend, *start, keep, not ctx.transposed)
+            dx, back = _apply(
+                grad, weight.T, None, *factors, None, None, backend, *start, keep, not ctx.transposed, False
+            )
         if torch.is_grad_enabled() and (needs_b or needs_a):
             # This pass will be differentiated, and the op's second output has no derivative.
             if x is None:
@@ -221,7 +258,7 @@ def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | N
         if needs_a:
             back = (rows if on_y is None else rows * on_y) @ b if back is None else back
             da = _factor_gradient(back, x.reshape(-1, d_in), on_x, backend)
-        return dx, None, rows.sum(0) if needs_bias else None, db, da, *[None] * 7
+        return dx, None, rows.sum(0) if needs_bias else None, db, da, *[None] * 8
 
 
 _int8.register_autograd(_backward, setup_context=_save)
