@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import torch
 
 from ckpd_fast import ops
-from ckpd_fast.ops import gemm
+from ckpd_fast.ops import gemm, svd
 from ckpd_fast.runtime import synchronize
 
 CACHED_BYTES = 8 << 20
@@ -26,12 +26,12 @@ def linear_rate(device: torch.device, dtype: torch.dtype, tokens: int, d_in: int
     """Operations a second in a linear layer of this shape, with the `threads` that are set now."""
     generator = torch.Generator(device).manual_seed(0)
     x, weight = (torch.randn(rows, d_in, device=device, generator=generator) for rows in (tokens, d_out))
-    run = (
-        partial(ops.int8_linear, x, weight)
-        if dtype == torch.int8
-        else partial(gemm.linear, x.to(dtype), weight.to(dtype))
-    )
-    return 2 * tokens * d_in * d_out / _best(run, device)
+    if dtype == torch.int8:
+        runs = [partial(ops.int8_linear, x, weight)]
+    else:
+        runs = [partial(gemm.linear, x := x.to(dtype), weight := weight.to(dtype))]
+        runs += [partial(svd.product, x, weight.T)] * (dtype == torch.float64)
+    return 2 * tokens * d_in * d_out / min(_best(run, device) for run in runs)
 
 
 def bytes_per_second(device: torch.device, cached: bool = False) -> float:

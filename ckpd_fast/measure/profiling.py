@@ -22,8 +22,8 @@ from ckpd_fast.measure.stopwatch import Stopwatch
 from ckpd_fast.report.profile import Profile, bottleneck
 
 _MOST_BATCHES = 1000
-# A stage is repeated until it has taken this long, and its median run counts.
-_ENOUGH_SECONDS, _MOST_RUNS = 0.5, 9
+# A stage is repeated until it has taken this long, and its fastest run counts: other programs only ever slow it.
+_ENOUGH_SECONDS, _MOST_RUNS = 2.0, 7
 
 Run = Callable[[Follower | None], Any]
 
@@ -209,20 +209,18 @@ class _Profiler:
     def _timed(self, run: Run) -> tuple[Any, Reading, Stopwatch]:
         with measure(self._device) as first:
             result = run(None)
-        # Measuring memory has returned the free pages to the system, which would show in a short stage's time.
-        readings, watches = [first] * (first.seconds >= _ENOUGH_SECONDS), list[Stopwatch]()
+        clocks, watches = [first.seconds], list[Stopwatch]()
         for _ in range(min(math.ceil(_ENOUGH_SECONDS / first.seconds), _MOST_RUNS)):
             del result  # statistics can be as large as the model
+            # Measuring memory has returned the free pages to the system, which shows in a short stage's time.
             if first.seconds < _ENOUGH_SECONDS:
                 with measure(self._device, memory=False) as reading:
                     run(None)
-                readings.append(reading)
+                clocks.append(reading.seconds)
             watches.append(watch := Stopwatch(self._device))
             with (follower := Follower(self._model, watch.switch)).following(), watch.running():
                 result = run(follower)
-        seconds = sorted(reading.seconds for reading in readings)[len(readings) // 2]
-        watches.sort(key=lambda watch: watch.total)
-        return result, Reading(seconds, first.peak_bytes), watches[len(watches) // 2]
+        return result, Reading(min(clocks), first.peak_bytes), min(watches, key=lambda watch: watch.total)
 
     def record(self, stats: adapt.Statistics | None, plan: adapt.Plan | None, rank: int) -> dict[str, Any]:
         kinds = {name or ROOT: type(module).__name__ for name, module in self._model.named_modules()}
