@@ -9,6 +9,7 @@ from typing import Any
 from bench.pages.stored import number, read, read_all, span, table
 from ckpd_fast.measure.suite.targets import PEERS, TARGETS
 from ckpd_fast.measure.timing import milliseconds
+from ckpd_fast.report import speed
 
 Record = dict[str, Any]
 _OURS, _FROZEN = "ckpd run small", "PEFT, frozen after the base"
@@ -17,20 +18,19 @@ _OURS, _FROZEN = "ckpd run small", "PEFT, frozen after the base"
 def _machines() -> dict[str, list[Record]]:
     """The full suites of each machine, with GPUs first."""
     machines = defaultdict(list)
-    for suite in sorted(read_all("*").values(), key=lambda suite: suite.get("device") != "cuda"):
-        if "suite" in suite and not suite["quick"]:
-            machines[suite["machine"]].append(suite)
+    for stored in sorted(read_all("*").values(), key=lambda stored: stored.get("device") != "cuda"):
+        if "machine" in stored and not stored["quick"]:
+            # A file from `ckpd bench --suite` holds several.
+            suites = [stored | stage for stage in stored.get("stages", [{}])]
+            machines[stored["machine"]] += [suite for suite in suites if suite["cases"] or suite["figures"]]
     return machines
 
 
 def _races(key: str, suites: list[Record]) -> Iterator[tuple[Record, str, Record]]:
     """Our record, and the name and record of the fastest peer, in each case that belongs to a comparison."""
-    for case in (case for suite in suites for case in suite["cases"]):
-        pairs = [(case["ours"], {name: peer for name, peer in case["peers"].items() if peer["target"] == key})]
-        pairs += [(ours, case["peers"]) for ours in case["also"].values() if ours["target"] == key]
-        for ours, peers in pairs:
-            if peers:
-                yield ours, *min(peers.items(), key=lambda entry: entry[1]["seconds"])
+    for race in (race for suite in suites for case in suite["cases"] for race in speed.races(case)):
+        if race.target == key:
+            yield race.ours, race.peer, race.theirs
 
 
 def _comparison(key: str, races: list[tuple[Record, str, Record]]) -> list[str]:
@@ -64,8 +64,8 @@ def cases() -> str:
     for machine, suites in _machines().items():
         parts.append(f"## {machine}\n")
         for suite in suites:
-            commit = f", commit `{suite['commit']}`" if suite["commit"] else ""
-            parts.append(f"### {suite['suite'].capitalize()}\n")
+            commit = f", commit `{suite['commit']}`" if suite.get("commit") else ""
+            parts.append(f"### {suite['suite'].replace('_', ' ').capitalize()}\n")
             parts.append(f"torch {suite['environment']['versions']['torch']}{commit}.\n")
             rows = []
             for case in suite["cases"]:
