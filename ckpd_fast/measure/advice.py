@@ -69,7 +69,7 @@ def _precisions(device: torch.device) -> Iterator[tuple[torch.dtype, str, str]]:
     with recording() as choices, torch.no_grad():
         ops.int8_linear(torch.ones(1, 16, device=device), torch.ones(16, 16, device=device))
     if any(choice.backend == "native" for choice in choices.values()):
-        yield torch.int8, "ckpd.quantize(model, stats)", "each layer's output is off by 1 to 2%"
+        yield torch.int8, "ckpd.patch(model, batches)", "each layer's output is off by 1 to 2%"
     if has_fast_bf16(device):
         yield torch.bfloat16, f'torch.autocast("{device.type}", torch.bfloat16)', "each layer's output is off by 0.3%"
 

@@ -1,4 +1,4 @@
-"""A whole ViT-B/16 with adapters of rank 16 in every layer, against PEFT's LoRA. A CPU applies our base in int8."""
+"""A whole ViT-B/16 with PEFT's LoRA of rank 16 in every layer, before and after `patch`."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ckpd_fast import adapt, patching
+from ckpd_fast import patching
 from ckpd_fast.measure.suite.peers import installed
 from ckpd_fast.measure.suite.race import Bench, Case, Peer, named
 from ckpd_fast.measure.suite.vit import stand_in, textures
@@ -50,21 +50,23 @@ def _step(bench: Bench, blocks: int, count: int) -> None:
     peft = installed("peft")
     model = stand_in(blocks, bench.device)
     seen, images = textures(2 * count).to(bench.device).chunk(2)
-    stats, exact = adapt.calibrate(model, [seen]), copy.deepcopy(model)
-    adapt.inject(exact, adapt.decompose(exact, stats, _RANK, None, method="lora"))
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    lora = peft.inject_adapter_in_model(peft.LoraConfig(r=_RANK, target_modules=layers), model)
     stepper = partial(_stepper, images=images, target=torch.randn(count, 768, device=bench.device))
-    ours, key = copy.deepcopy(exact), "model step" if bench.on_gpu else "int8 step"
-    if not bench.on_gpu:
-        patching.patch(ours, [seen])
-    lora = peft.inject_adapter_in_model(peft.LoraConfig(r=_RANK, target_modules=stats.layers), model)
+    expected = stepper(lora, precision="fp32")().double()
+    # A CPU's own precision is fp32, and its peers also try bf16. On a GPU all have a base in bf16.
     precisions = [named(dtype) for dtype in bench.dtypes[-1 if bench.on_gpu else 0 :]]
+    for parameter in lora.parameters() if precisions[0] == "bf16" else ():
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
+    ours, key = copy.deepcopy(lora), "model step" if bench.on_gpu else "int8 step"
+    with autocast(precisions[0], bench.device):
+        patching.patch(ours, [seen])
     peers: dict[str, Peer | str] = {
         f"PEFT LoRA in {precision}": Peer(stepper(lora, precision=precision), key) for precision in precisions
     }
     peers[f"PEFT LoRA in {precisions[-1]}, compiled"] = bench.compiled(
         lambda: Peer(stepper(_compiled_by_block(lora), precision=precisions[-1]), key)
     )
-    expected = stepper(exact, precision="fp32")().double()
     bench.compare(
         f"Training step of ViT-B/16, {blocks} blocks, {count} images, rank {_RANK} in every layer, random weights",
         ours=stepper(ours, precision=precisions[0]),
