@@ -9,6 +9,7 @@ import torch
 from ckpd_fast import ops
 from ckpd_fast.ops import gemm, svd
 from ckpd_fast.runtime import synchronize
+from ckpd_fast.seeds import seeded
 
 CACHED_BYTES = 8 << 20
 """A CPU op that moves no more than this is held to the bandwidth of the cache."""
@@ -24,8 +25,8 @@ def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
 @lru_cache(256)
 def linear_rate(device: torch.device, dtype: torch.dtype, tokens: int, d_in: int, d_out: int, threads: int) -> float:
     """Operations a second in a linear layer of this shape, with the `threads` that are set now."""
-    generator = torch.Generator(device).manual_seed(0)
-    x, weight = (torch.randn(rows, d_in, device=device, generator=generator) for rows in (tokens, d_out))
+    with seeded("ceiling", device=device):
+        x, weight = (torch.randn(rows, d_in, device=device, dtype=torch.float32) for rows in (tokens, d_out))
     if dtype == torch.int8:
         runs = [partial(ops.int8_linear, x, weight)]
     else:
