@@ -13,6 +13,7 @@ from ckpd_fast.inference.audit import Finding
 from ckpd_fast.inference.held_out import HeldOutFit
 from ckpd_fast.inference.wording import counted, listed
 from ckpd_fast.state import State
+from ckpd_fast.storage.manifest import read_manifest
 from ckpd_fast.teach import Taught
 
 _PAIRS_SHOWN = 30
@@ -26,6 +27,8 @@ def of_teaching(taught: Taught, model: Path) -> Iterator[str]:
 
 def of_forgetting(state: State, names: Sequence[str], model: Path) -> Iterator[str]:
     yield f"Forgot {listed(names)}, in the model's earlier version too, so `ckpd undo` cannot bring that back."
+    if (manifest := read_manifest(model))["previous"]:
+        yield f"It would undo the change before this one: {summary.last_change(manifest)}."
     if any(record["steps"] for record in state.history):
         yield "What those images taught the trained weights stays. To be rid of that too, train again without them."
     yield summary.size(state.classes, model)

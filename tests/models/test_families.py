@@ -108,7 +108,8 @@ def assert_it_learns(name, recipes, folder):
     library = "timm:local-dir:" if name.startswith("timm") else "hf:"
     exported = load_backbone(f"{library}{folder / 'export'}")
     torch.testing.assert_close(exported(x), learner.model.backbone(x))
-    assert exported.preprocess == learner.model.backbone.preprocess
+    wide = Sample(torch.rand(3, 40, 90), "", "")
+    assert exported.preprocess(wide).equal(learner.model.backbone.preprocess(wide))
 
 
 @pytest.mark.parametrize("architecture", HIERARCHICAL_TIMM)

@@ -9,6 +9,7 @@ from ckpd_fast.models import losses
 from ckpd_fast.models.heads import HEADS, ClassStatistics, EtfHead, PrototypeHead
 from ckpd_fast.models.heads.etf import simplex
 from ckpd_fast.models.selective import SSM, Signals
+from ckpd_fast.storage import migrations
 
 
 def test_the_frame_is_a_simplex():
@@ -95,8 +96,15 @@ def teach(head, features, labels, new):
 def reloaded(head, name, without=()):
     other = rival(name)
     other.grow(head.classes)
-    other.load_state_dict({key: value for key, value in head.state_dict().items() if key not in without})
-    return other
+    return loaded(other, head, without)
+
+
+def loaded(blank, head, without):
+    """`blank` with the tensors of `head`, from a model of format 1 that lacks some."""
+    model = torch.nn.ModuleDict({"head": blank, "memory": torch.nn.Module()})
+    stored = {f"head.{key}": value for key, value in head.state_dict().items() if key not in without}
+    model.load_state_dict(migrations.weights({"format_version": 1}, stored, model))
+    return blank
 
 
 @pytest.mark.parametrize("name", ["simplecil", "fecam", "ranpac"])
@@ -142,8 +150,8 @@ def test_a_head_stored_without_its_damping_blends_as_one_with_it():
     counts, head = torch.full((5,), 5), PrototypeHead(PrototypeSettings(debias=1), 6)
     head.grow(3)
     head.fit(ClassStatistics(means[:3], counts[:3], spread.T @ spread))
-    old = copy.deepcopy(head)
-    old.load_state_dict({key: value for key, value in head.state_dict().items() if key != "damping"})
+    (old := PrototypeHead(head.settings, 6)).grow(3)
+    loaded(old, head, without=("damping",))
     assert not old.damping
     for each in (head, old):
         each.grow(2)

@@ -78,7 +78,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_state(model, monkeypatch, words):
 
 
 @pytest.mark.parametrize("python", [False, True])
-def test_forgetting_clears_the_earlier_version_too(model, python):
+def test_forgetting_clears_the_earlier_version_too(model, python, capsys):
     memory = ckpd.Learner.load(model).model.memory
     traces = memory.images[1], memory.means[1], memory.sketches[5], memory.fingerprints[5]
     assert all(holders(model, trace) for trace in traces)
@@ -91,6 +91,7 @@ def test_forgetting_clears_the_earlier_version_too(model, python):
         learner.save(model)
     else:
         assert command("forget", model, "a") == command("rename", model, "b", "z") == command("forget", model, "z") == 0
+        assert "would undo the change before this one: the last `rename`" in capsys.readouterr().err
     assert not any(holders(model, trace) for trace in traces) and '"b"' not in (model / "model.json").read_text()
     assert command("undo", model) == 0 and ckpd.Learner.load(model).classes == list("cd")
 
