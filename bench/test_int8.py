@@ -1,6 +1,8 @@
 """int8 frozen weights on a CPU: the op, ViT-B/16's forward pass, and its training step, each beside its peers."""
 
 import copy
+import importlib.util
+import os
 import warnings
 
 import pytest
@@ -61,17 +63,34 @@ def test_op(compare, shape):
 
 @pytest.fixture
 def vit(quick):
-    """The model, images to time, and statistics from other images."""
+    """The model, images to time, and other images to calibrate on."""
     model = workloads.vit_b(not quick, 1 if quick else 12)
     seen, images = (workloads.textures if quick else workloads.photographs)(6 if quick else 16).chunk(2)
-    return model, images, ckpd.calibrate(model, [seen])
+    return model, images, seen
 
 
-def onnx_sessions(model, images, folder):
+def export(model, images):
+    exported = torch.onnx.export(model, (images,), input_names=["images"], opset_version=20, verbose=False).model_proto
+    del exported.graph.value_info[:]  # ONNX Runtime's shape inference disagrees with the exporter's
+    return exported
+
+
+def openvino(exported, images, seen, folder):
+    """OpenVINO after NNCF's post-training quantization for transformers, which calibrates on the images that we do."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    ov, nncf, onnx = map(importlib.import_module, ("openvino", "nncf", "onnx"))
+    onnx.save(exported, path := folder / "exact.onnx")
+    rounded = nncf.quantize(
+        ov.Core().read_model(path), nncf.Dataset([seen.numpy()]), model_type=nncf.ModelType.TRANSFORMER, subset_size=1
+    )
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
+    compiled = ov.Core().compile_model(rounded, "CPU", settings)
+    return lambda: torch.from_numpy(compiled(images.numpy())[0])
+
+
+def onnx_sessions(exported, images, folder):
     """ONNX Runtime's dynamic quantization by channel, with 8-bit weights and with the 7 that it advises on AVX2."""
     runtime, quantization = (pytest.importorskip(name) for name in ("onnxruntime", "onnxruntime.quantization"))
-    exported = torch.onnx.export(model, (images,), input_names=["images"], opset_version=20, verbose=False).model_proto
-    del exported.graph.value_info[:]  # its shape inference disagrees with the exporter's
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls, the cores are the others'
@@ -84,17 +103,27 @@ def onnx_sessions(model, images, folder):
 
 @torch.no_grad()
 def test_forward(compare, figure, vit, device, quick, tmp_path):
-    model, images, stats = vit
-    ckpd.quantize(ours := copy.deepcopy(model), stats)
+    model, images, seen = vit
+    ckpd.patch(ours := copy.deepcopy(model), [seen])
     exact = model(images)
     peers = {"PyTorch in fp32": Peer(lambda: model(images), "int8 forward")}
     if has_fast_bf16(device):
         halved = copy.deepcopy(model).bfloat16()
-        peers["PyTorch in bf16"] = Peer(lambda: halved(images.bfloat16()))
+        peers["PyTorch in bf16"] = Peer(lambda: halved(images.bfloat16()), "int8 forward")
     figure("Mean cosine of ViT-B's features with fp32: ours", 1 - distance(ours(images), exact), "")
-    for bits, run in () if quick else onnx_sessions(model, images, tmp_path):
-        peers[name := f"ONNX Runtime, {bits}-bit weights"] = Peer(run, "int8 forward onnx")
-        figure(f"Mean cosine of ViT-B's features with fp32: {name}", 1 - distance(run(), exact), "")
+    exported, rounded = None if quick else export(model, images), {}
+    if os.environ.get("ONEDNN_MAX_CPU_ISA"):
+        peers["ONNX Runtime"] = "it cannot be held to an instruction set"
+    elif exported:
+        for bits, run in onnx_sessions(exported, images, tmp_path):
+            rounded[f"ONNX Runtime, {bits}-bit weights"] = Peer(run, "int8 forward onnx")
+    if not all(map(importlib.util.find_spec, ("openvino", "nncf"))):
+        peers["OpenVINO in int8"] = "openvino and nncf are not installed"
+    elif exported:
+        rounded["OpenVINO in int8"] = Peer(openvino(exported, images, seen, tmp_path), "int8 forward openvino")
+    for name, peer in rounded.items():
+        figure(f"Mean cosine of ViT-B's features with fp32: {name}", 1 - distance(peer.run(), exact), "")
+    peers |= rounded
     compare(
         f"Forward pass of ViT-B/16, {len(model.blocks)} blocks, {len(images)} images",
         ours=lambda: ours(images),
@@ -106,10 +135,10 @@ def test_forward(compare, figure, vit, device, quick, tmp_path):
 
 def test_training_step(compare, vit, device):
     peft = pytest.importorskip("peft")
-    model, images, stats = vit
-    exact = copy.deepcopy(model)
-    ckpd.inject(exact, ckpd.decompose(exact, stats, RANK, None, method="lora"))
-    ckpd.quantize(ours := copy.deepcopy(exact), stats)
+    model, images, seen = vit
+    stats, exact = ckpd.calibrate(model, [seen]), copy.deepcopy(model)
+    ckpd.inject(exact, ckpd.decompose(exact, stats, RANK, None, method="lora"), train=[])
+    ckpd.patch(ours := copy.deepcopy(exact), [seen])
     lora = peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, target_modules=stats.layers), model)
     target = torch.randn(len(images), 768)
 

@@ -53,11 +53,15 @@ def run(
 
     # Train and merge.
     if groups:
-        views.freeze(frozen_stages)
+        thinning = _thinning(schedule, classifier)
+        # Frozen blocks either see all patches once, for the cache, or the kept ones at each step.
+        uses = steps * schedule.batch / (len(trained) * schedule.augment.fixed_views or 1)
+        thins_first = thinning and (not schedule.augment.fixed_views or uses * thinning.kept < thinning.patches)
+        views.freeze(min(frozen_stages, 1) if thins_first else frozen_stages)
         # With no held-out images, confidence is estimated from those whose features are known before training.
         wanted = math.ceil(_FOR_CONFIDENCE / head.classes) if schedule.hold_out and not len(held_out) else 0
         lesson.start(memory.sample(views, trained, max(schedule.start_images, wanted)))
-        batches = Batches(views, trained, schedule.batch, seed, thinning=_thinning(schedule, classifier))
+        batches = Batches(views, trained, schedule.batch, seed, thinning=thinning)
         if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))
         objective = Objective(classifier, views, schedule.losses)

@@ -1,6 +1,11 @@
 """The comparisons that the manual shows. A suite puts a peer or a figure into one with `target=KEY`."""
 
 TARGETS = {
+    "patch vit": "Training step of a ViT with PEFT's LoRA",
+    "patch language": "Training step of SmolLM2-135M with PEFT's LoRA",
+    "patch dropout": "Training step of distilgpt2 with PEFT's LoRA and dropout",
+    "attention": "Attention, forward and backward",
+    "int8 forward openvino": "ViT-B/16 forward pass in int8",
     "int8 forward": "ViT-B/16 forward pass in int8",
     "int8 forward onnx": "ViT-B/16 forward pass in int8",
     "int8 step": "ViT-B/16 training step in int8",

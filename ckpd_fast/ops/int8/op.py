@@ -233,7 +233,9 @@ def _factor_gradient(low: Tensor, rows: Tensor, keep: Tensor | None, backend: st
     return native.factor_gradient(low, rows, keep)
 
 
-def _backward(ctx: Any, grad: Tensor, unused: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 13
     x, weight, b, a, low, b0, a0, keep = ctx.saved_tensors
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
     (d_out, d_in), backend = weight.shape, ctx.backend
@@ -269,6 +271,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         output = _forward(*inputs)
         _save(ctx, inputs, output)
+        ctx.set_materialize_grads(False)
         return output
 
     backward = staticmethod(_backward)
