@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import transformers
 
 import ckpd_fast as ckpd
+from bench.pages import stored as pages
 from bench.store import commit
 from ckpd_fast.files import write_json
 
@@ -67,6 +68,20 @@ def run(task, steps, seed, patched):
     found = {"patched": loss()}
     ckpd.unpatch(model)
     return found | {"trained patched, scored unpatched": loss()}
+
+
+def table():
+    names = {"text": "SmolLM2-135M on Python's manual", "images": "DINOv2-small on handwritten digits"}
+    rows = []
+    for task, stored in pages.read("whole/patch-loss").items():
+        losses = (
+            [run[key] for run in stored["runs"]]
+            for key in ("unpatched", "patched", "trained patched, scored unpatched")
+        )
+        rows.append([names[task], stored["steps"], *(", ".join(f"{loss:.3f}" for loss in column) for column in losses)])
+    return pages.table(
+        ["Loss for each seed", "Steps", "Unpatched", "Patched", "Trained patched, scored unpatched"], rows
+    )
 
 
 def main():

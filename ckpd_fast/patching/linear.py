@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ckpd_fast import adapt, ops
 from ckpd_fast.ops.adapter import Start
 from ckpd_fast.ops.int8 import release
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 from ckpd_fast.patching import forwards
 
 _SUFFIX = "_int8"
@@ -31,7 +32,9 @@ class Int8:
 
     def takes(self, x: Tensor) -> bool:
         plain = x.is_cpu and not x.is_nested and x.layout == torch.strided and x.is_floating_point() and x.ndim > 0
-        return plain and x.numel() >= self.fewest_rows * x.shape[-1] and (self.when is None or self.when())
+        # An export gets the stock product, and no condition on its sizes.
+        active = (self.when is None or self.when()) and not needs_plain_pytorch("auto")
+        return active and plain and x.numel() >= self.fewest_rows * x.shape[-1]
 
     def trains(self, weight: Tensor, module: nn.Module) -> bool:
         """Reentrant checkpointing runs a training pass without gradients, which has to match the one that follows."""

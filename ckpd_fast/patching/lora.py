@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack
 
 from ckpd_fast import adapt, ops
 from ckpd_fast.ops.adapter import many_tokens
 from ckpd_fast.ops.blocks import dropout_mask
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 from ckpd_fast.patching import forwards, linear
 
 
@@ -47,18 +47,14 @@ def _active(module: Any) -> list[str]:
     return [name for name in module.active_adapters if name in module.lora_A]
 
 
-def _is_watched() -> bool:
-    """`calibrate` has to see the base layer's own output."""
-    return not torch.compiler.is_compiling() and any(
-        type(mode).__name__ == "Observer" for mode in _get_current_function_mode_stack()
-    )
-
-
-def forward(module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     base, names = module.base_layer, _active(module)
-    idle = args or kwargs or module.disable_adapters or module.merged or not names
-    if idle or obstacle(module) or _is_watched() or (weight := linear.matrix_of(base)) is None:
-        return forwards.stock(module, x, *args, **kwargs)
+    idle = (
+        len(args) != 1 or kwargs or module.disable_adapters or module.merged or not names or needs_plain_pytorch("auto")
+    )
+    if idle or obstacle(module) or (weight := linear.matrix_of(base)) is None:
+        return forwards.stock(module, *args, **kwargs)
+    x = args[0]
     int8 = getattr(base, "weight_int8", None)
     rounds = int8 is not None and int8.takes(x)
     dropouts = [module.lora_dropout[name] for name in names]

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ckpd_fast import adapt, ops
 from ckpd_fast.ops.blocks import activation, attention_refusal
+from ckpd_fast.ops.tracing import needs_plain_pytorch
 from ckpd_fast.patching import forwards, linear
 
 _NAMES = frozenset({"scaled_dot_product_attention", "gelu", "multi_head_attention_forward", "ALL_ATTENTION_FUNCTIONS"})
@@ -67,7 +68,8 @@ class Router:
         """If set, it gets each kind of call that was seen, and why it was left to PyTorch."""
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, Tensor) and (x.is_nested or not x.is_cpu) for x in (*args, *kwargs.values())):
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if needs_plain_pytorch("auto") or any(x.is_nested or not x.is_cpu for x in inputs):
             return forwards.stock(module, *args, **kwargs)
         with _Routing(self):
             return forwards.stock(module, *args, **kwargs)

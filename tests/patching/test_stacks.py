@@ -91,6 +91,17 @@ def test_torch_compile_takes_the_whole_model_with_our_kernels(build, family):
     assert choices["int8_linear"].backend == "native" and error(found[1], step(model, batch)[1]) < 0.05
 
 
+def test_an_export_is_the_stock_model_at_any_batch_size(build):
+    model, batch = build("vit")
+    images = batch["pixel_values"]
+    exact = model(pixel_values=images).logits
+    ckpd.patch(model, [batch])
+    sizes = {"pixel_values": {0: torch.export.Dim("batch")}}
+    program = torch.export.export(model.get_base_model(), (), {"pixel_values": images}, dynamic_shapes=sizes)
+    assert "ckpd_fast" not in program.graph_module.code
+    torch.testing.assert_close(program.module()(pixel_values=images[:3]).logits, exact[:3])
+
+
 def test_generate(build):
     model, batch = build("llama")
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
