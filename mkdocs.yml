@@ -38,11 +38,13 @@ nav:
       - own-data.md
       - images.md
       - adapters.md
+      - stacks.md
       - int8.md
       - ops.md
       - extending.md
   - Results:
       - benchmarks.md
+      - forgetting.md
       - photos.md
       - experiments.md
       - claims.md

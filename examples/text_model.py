@@ -14,10 +14,10 @@ new = tokenizer("The password of the garden gate is purple walrus.", return_tens
 
 # Keyword dicts are batches too, and rows that the attention mask marks as padding are left out.
 stats = ckpd.calibrate(model, [tokenizer(keep, padding=True, return_tensors="pt")], layers=["*.h.[345].mlp.*"])
-ckpd.inject(model, ckpd.decompose(model, stats, rank=16, top_k=3))
+ckpd.inject(model, ckpd.decompose(model, stats, rank=16, top_k=3, method="guarded"))
 
 loss_before = model(**new, labels=new["input_ids"]).loss.item()
-optimizer = torch.optim.Adam(ckpd.adapter_parameters(model), 1e-3)
+optimizer = torch.optim.Adam(ckpd.adapter_parameters(model), 1e-2)
 for _ in range(15):
     optimizer.zero_grad()
     model(**new, labels=new["input_ids"]).loss.backward()

@@ -1,4 +1,8 @@
+import os
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,3 +31,13 @@ def test_peft_init():
 def test_mamba_swap():
     found = example("mamba_swap")
     assert found["difference"] < 1e-4 and found["mixer"].log_rates.grad.all()
+
+
+def test_sharded(tmp_path):
+    script = Path(__file__).parents[1] / "examples" / "sharded.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = {"capture_output": True, "text": True, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}}
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", script, tmp_path], **options)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"\d+\.\d+", done.stdout.splitlines()[-1]))
+    assert after < before - 0.2 and (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
