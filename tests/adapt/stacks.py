@@ -73,7 +73,7 @@ LIBRARIES = {"ours": Ours, "guarded": Guarded, "PEFT": Peft}
 
 
 def sgd(model):
-    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.02, momentum=0.9)
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.03, momentum=0.9)
 
 
 def loss(model, rows=slice(None)):

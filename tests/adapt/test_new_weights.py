@@ -206,6 +206,13 @@ def test_a_head_that_pytorch_has_just_initialised_trains_and_travels(tmp_path):
     assert not trainable(body)
 
 
+def test_the_end_of_a_block_is_no_head():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(12, 2, 16, 0.0), 3, enable_nested_tensor=False)
+    x = torch.randn(20, 2, 12)
+    ckpd.inject(model, ckpd.decompose(model, ckpd.calibrate(model, [x], ["*.in_proj"]), 2, None), freeze=True)
+    assert not trainable(model)
+
+
 def test_a_weight_that_did_not_travel_is_named(tmp_path):
     model, x = nn.Sequential(mlp(), nn.Linear(10, 3)), torch.randn(20, 12)
     other = nn.Sequential(copy.deepcopy(model[0]), nn.Linear(10, 3))

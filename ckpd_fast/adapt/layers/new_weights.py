@@ -1,5 +1,6 @@
 """Tell which of a model's weights its base checkpoint lacks, from the traces that their libraries leave."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -78,6 +79,9 @@ def fresh_head(model: nn.Module) -> list[str]:
         if stored is None or not stored.is_floating_point() or stored.is_meta or layer.quantised or not stored.numel():
             break
         if not 0.9 < float(layer.weight.abs().max()) * layer.shape[1] ** 0.5 < 1.01:
+            # The rest of a numbered block, such as `blocks.11.`, is no head.
+            if block := re.match(r".*\.\d+\.(?=.*\D$)", name):
+                names = [key for key in names if not key.startswith(block[0])]
             break
         names += [key for key in (f"{name}.weight", f"{name}.bias") if key in parameters]
     fresh = sum(parameters[name].numel() for name in names)
