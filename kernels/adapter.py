@@ -115,13 +115,18 @@ def merge(
     """W' + BA in `dtype`, laid out as W' is."""
     out = torch.empty_like(frozen, dtype=dtype)
     of_each, (b0, a0) = (out.stride(), frozen.stride(), b.stride(), a.stride()), start or (None, None)
-    _merge_launch(out.device, out.shape, b.shape[1], tile, *of_each)(out=out, frozen=frozen, b=b, a=a, b0=b0, a0=a0)
+    launch = _merge_launch(out.device, out.shape, b.shape[1], 2 if start else 1, tile, *of_each)
+    launch(out=out, frozen=frozen, b=b, a=a, b0=b0, a0=a0)
     return out
 
 
 @lru_cache(256)
-def _merge_launch(device: torch.device, shape: torch.Size, rank: int, name: str, *of_each: tuple[int, ...]) -> Launch:
+def _merge_launch(
+    device: torch.device, shape: torch.Size, rank: int, pairs: int, name: str, *of_each: tuple[int, ...]
+) -> Launch:
     (d_out, d_in), (tile, step, warps) = shape, MERGE_TILES[name]
+    # Two pairs of factors share a step's registers.
+    step = max(16, step // pairs)
     return Launch(
         merge_kernel, (triton.cdiv(d_out, tile) * triton.cdiv(d_in, tile),),
         d_out=d_out, d_in=d_in, **strides("out frozen b a", *of_each),

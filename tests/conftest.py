@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -32,6 +33,12 @@ def untuned(monkeypatch, tmp_path_factory):
     yield
     shutil.rmtree(folder, ignore_errors=True)
     tuning.reread()
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """A plugin adds its folder, and the processes that later tests spawn would inherit that."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

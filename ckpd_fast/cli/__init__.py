@@ -78,12 +78,12 @@ def _plugins(
 
 def _import_file(path: Path) -> None:
     """Once, and under its own name, so that the files beside it can import it and it can import them."""
-    sys.path.insert(0, str(path.parent))
-    importlib.invalidate_caches()
     name = path.stem.replace(".", "_")  # a dot would name a package
     taken = importlib.util.find_spec(name)
     if taken and Path(taken.origin or "").resolve() != path:
         raise ValueError(f"--plugin: another module is called {name}; rename {path}")
+    sys.path.insert(0, str(path.parent))
+    importlib.invalidate_caches()
     if name not in sys.modules:
         loader = SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)

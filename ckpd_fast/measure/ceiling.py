@@ -17,9 +17,13 @@ CACHED_BYTES = 8 << 20
 
 def flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
     """Of a large matmul. `torch.int8` stands for our int8 layer."""
-    fast = dtype.itemsize <= 2 and device.type == "cuda"
-    side = 8192 if fast else 4096 if device.type == "cuda" else 1536 if dtype == torch.float32 else 1024
-    return linear_rate(device, dtype, side, side, side, torch.get_num_threads())
+    side = 1536 if device.type == "cpu" and dtype == torch.float32 else 1024
+    # A faster device needs a larger matmul to reach its rate.
+    while True:
+        rate = linear_rate(device, dtype, side, side, side, torch.get_num_threads())
+        if side >= 8192 or 2 * side**3 / rate > 2e-3:
+            return rate
+        side *= 2
 
 
 @lru_cache(256)

@@ -89,13 +89,19 @@ def test_torchao_after_inject(tmp_path):
     trained(model, x, freeze=True)
     exact = copy.deepcopy(model)
     quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-    torch.testing.assert_close(model(x), exact(x), rtol=0, atol=0.02)
+    # What training added stays exact, beside each rounded W.
+    rounded = copy.deepcopy(exact)
+    for name, weight in model.named_parameters():
+        if hasattr(weight, "dequantize") and type(weight) is not nn.Parameter:
+            rounded.get_parameter(name).data.copy_(weight.dequantize())
+    assert not rounded(x).equal(exact(x))
+    torch.testing.assert_close(model(x), rounded(x), **CLOSE)
     assert model.state_dict().keys() == exact.state_dict().keys()
     ckpd.save_adapter(model, tmp_path)
     assert_loads(tmp_path, original, exact, x)
     with pytest.raises(ValueError, match="call save_adapter"):
         ckpd.merge(model)
-    torch.testing.assert_close(model(x), exact(x), rtol=0, atol=0.02)
+    torch.testing.assert_close(model(x), rounded(x), **CLOSE)
 
 
 def test_tasks_with_other_numbers_of_classes_are_switched(tmp_path):
