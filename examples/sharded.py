@@ -1,6 +1,6 @@
 """Calibrate, train and save a model that FSDP2 has sharded. The model is a small Llama with random weights.
 
-    torchrun --nproc-per-node 2 examples/sharded.py FOLDER
+torchrun --nproc-per-node 2 examples/sharded.py FOLDER
 """
 
 import sys

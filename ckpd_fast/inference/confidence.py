@@ -13,7 +13,7 @@ from statistics import NormalDist, fmean
 import torch
 from torch import Tensor, nn
 
-from ckpd_fast.inference import rough
+from ckpd_fast.inference import from_memory
 from ckpd_fast.inference.wording import listed
 from ckpd_fast.state import State
 
@@ -89,7 +89,7 @@ def of(state: State) -> Confidence:
     ]
     values = torch.tensor(pairs).T.to(state.device)
     if values.isnan().any():
-        values = torch.where(values.isnan(), torch.stack(rough.estimate(state)), values)
+        values = torch.where(values.isnan(), torch.stack(from_memory.estimate(state)), values)
     return Confidence(values[0].clone(), values[1].clone())
 
 

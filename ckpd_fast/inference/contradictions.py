@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ckpd_fast import runtime
 from ckpd_fast.data.pixels import Images
-from ckpd_fast.inference import confidence, rough
+from ckpd_fast.inference import confidence, from_memory
 from ckpd_fast.inference.scoring import chunk_size, score_chunks
 from ckpd_fast.inference.wording import listed
 from ckpd_fast.state import State
@@ -72,7 +72,7 @@ class _Usual(NamedTuple):
 
 def _usual(state: State, classes: Tensor) -> _Usual:
     """`classes` ascend."""
-    scores, labels = (x.cpu() for x in rough.remembered_scores(state, classes.to(state.device)))
+    scores, labels = (x.cpu() for x in from_memory.remembered_scores(state, classes.to(state.device)))
     places = torch.searchsorted(classes, labels)
     counts = places.bincount()
     means = torch.zeros(len(classes), scores.shape[1]).index_add_(0, places, scores) / counts[:, None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpd_fast import runtime
-from ckpd_fast.inference import confidence, rough
+from ckpd_fast.inference import confidence, from_memory
 from ckpd_fast.inference.confidence import Fit
 from ckpd_fast.inference.unseen import Unseen
 from ckpd_fast.state import State
@@ -72,7 +72,7 @@ def carried_over(before: State, after: State) -> list[Fit | None]:
         return fits
     probed = torch.arange(0, len(sessions), 1 + len(sessions) // _CLASSES_AT_ONCE, device=before.device)
     (was, labels), (now, later_labels) = (
-        [x.cpu() for x in rough.remembered_scores(state, probed)] for state in (before, after)
+        [x.cpu() for x in from_memory.remembered_scores(state, probed)] for state in (before, after)
     )
     for session, fit in enumerate(fits):
         rows, later_rows = sessions[labels] == session, sessions[later_labels] == session
@@ -122,7 +122,7 @@ def _evidence(
             rows = sessions[unseen.labels] == session
             yield unseen.scores[rows], unseen.labels[rows], fits[session]
     for part in runtime.chunks(int(wanted.sum()), _CLASSES_AT_ONCE):
-        found = rough.remembered_scores(state, wanted.nonzero()[part, 0].to(state.device))
+        found = from_memory.remembered_scores(state, wanted.nonzero()[part, 0].to(state.device))
         for session in sessions[found[1].cpu()].unique().tolist():
             scores, labels = (x.cpu()[sessions[found[1].cpu()] == session] for x in found)
             if fit := fits[session]:

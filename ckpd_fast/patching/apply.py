@@ -39,9 +39,8 @@ def patch(
             layer's scales, and the outputs to compare. The model runs them in eval mode, without gradients.
         forward: `forward(model, batch)` runs a batch of any other form, and returns the outputs.
         tolerance: How far the outputs may move, as a share of their spread. A language model's loss may rise by its
-            square. Layers stay
-            exact, the least accurate first, until that holds. 0 keeps all of them exact, and None checks nothing, and
-            rounds every linear layer wherever the op can.
+            square. Layers stay exact, the least accurate first, until that holds. 0 keeps all of them exact. None
+            checks nothing, and rounds every linear layer wherever the op can.
         scales: In place of `batches`, the mean and the standard deviation of each layer's input, by the layer's name.
         when: Asked at each call. While it returns False, the stock code runs.
 

@@ -111,9 +111,8 @@ class _Routing(TorchFunctionMode):
             own: Any = layer.owner._parameters.get(layer.attribute)
             if (int8 := linear.int8_of(layer)) is None or not linear.is_plain(own) or not int8.takes(x):
                 continue
-            if weight is own or (
-                weight._base is own and (weight.stride(), weight.shape[1:]) == (own.stride(), own.shape[1:])
-            ):
+            same_rows = (weight.stride(), weight.shape[1:]) == (own.stride(), own.shape[1:])
+            if weight is own or (weight._base is own and same_rows):
                 return None if int8.trains(weight, layer.owner) else int8(x, weight, bias)
             # An adapted module makes its weight anew at each read, so that call is known by its bias.
             whole = layer.bias if layer.attribute in ("weight", "in_proj_weight") else None

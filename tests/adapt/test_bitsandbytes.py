@@ -127,7 +127,7 @@ def test_the_adapter_of_a_quantised_head_is_saved(tmp_path):
     folder = checkpoint(tmp_path / "base", "roberta", "AutoModelForSequenceClassification", hidden_size=64)
     options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
     model, ours, theirs = (AutoModelForSequenceClassification.from_pretrained(folder, **options) for _ in range(3))
-    assert "classifier.dense" in trained(model, ids := IDS[:, :12], freeze=True, train="new").selected
+    assert "classifier.dense" in trained(model, ids := IDS[:, :12], freeze=True).selected
     ckpd.save_adapter(model, tmp_path)
     ckpd.load_adapter(ours, tmp_path)
     # On a CPU with bf16, bitsandbytes would repack PEFT's base for a kernel that rounds, and refuses these widths.

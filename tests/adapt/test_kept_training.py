@@ -162,6 +162,7 @@ def test_offloading(tmp_path, offload):
         ckpd.inject(accelerate.cpu_offload(untouched, cpu), plan)
 
 
+@pytest.mark.filterwarnings("ignore:You are using the legacy", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_export(tmp_path, dynamo):
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -69,7 +69,7 @@ def test_debias_gives_a_few_shot_mean_the_cosine_of_a_true_one():
         head.grow(2)
         head.fit(statistics)
         scores = head(true)
-        ratios.append(float((scores[:, 4:].diagonal() / scores[:, :2].diagonal()).mean()))
+        ratios.append((scores[:, 4:].diagonal() / scores[:, :2].diagonal()).mean().item())
     assert ratios == pytest.approx([1.8**-0.5, 1], abs=0.05)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ckpd_fast import ops
 from ckpd_fast.ops.bridges import libraries
-from ckpd_fast.ops.int8 import native, packing, reference
+from ckpd_fast.ops.int8 import native, op, packing, reference
 from tests.ops.conftest import CPU_BUILD
 
 CPU = torch.device("cpu")
@@ -229,6 +229,24 @@ def test_native_dropout_masks_the_input_of_a_alone(kernels, shape, backend):
     found = with_gradients(lambda *t: ops.int8_linear(*t, keep=keep, backend=backend), *tensors)
     errors = list(map(error, found, with_gradients(masked, *tensors)))
     assert max(errors[:2]) < 1.5e-2 and max(errors[2:]) < 1e-6
+
+
+@pytest.mark.parametrize("live", [0, 3, 30])
+def test_rows_without_a_gradient_are_left_out_and_change_nothing(monkeypatch, live):
+    x, weight, bias, b, a = layer(60, 48, 40, 4)
+    upstream, keep = torch.randn(60, 40), torch.rand(3, 20, 48) < 0.8
+    upstream[torch.randperm(60)[live:]], upstream[:, 0] = 0, 0  # a zero in one column does not make a row empty
+
+    def gradients():
+        leaves = [t.clone().requires_grad_() for t in (x.view(3, 20, 48), bias, b, a)]
+        y = ops.int8_linear(leaves[0], weight, *leaves[1:], start=(b / 2, a / 3), keep=keep)
+        return torch.autograd.grad(y, leaves, upstream.view_as(y))
+
+    with torch.no_grad():
+        assert len(op._rows_with_gradient(upstream)) == live
+    found = gradients()
+    monkeypatch.setattr(op, "_rows_with_gradient", lambda rows: None)
+    torch.testing.assert_close(found, gradients(), rtol=1e-5, atol=1e-4)
 
 
 def test_the_first_token_can_be_exact():

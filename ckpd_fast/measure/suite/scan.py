@@ -25,7 +25,7 @@ def cases(bench: Bench) -> Iterator[Case]:
 
 def _as_mamba(backend: str) -> Callable[..., Tensor]:
     scan = partial(ops.selective_scan, delta_softplus=True, backend=backend)
-    return lambda *x: scan(*x[:6], delta_bias=x[6])
+    return lambda u, delta, A, B, C, D, bias: scan(u, delta, A, B, C, D, delta_bias=bias)
 
 
 def _both_passes(scan: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:

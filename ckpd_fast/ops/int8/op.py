@@ -233,6 +233,14 @@ def _factor_gradient(low: Tensor, rows: Tensor, keep: Tensor | None, backend: st
     return native.factor_gradient(low, rows, keep)
 
 
+def _rows_with_gradient(rows: Tensor) -> Tensor | None:
+    """Their numbers, if enough rows are all zero to be worth leaving out: padding, and tokens that no head reads."""
+    if torch.is_grad_enabled() or not is_eager(rows) or 8 * int(rows[:, 0].count_nonzero()) >= 7 * len(rows):
+        return None
+    least, most = rows.aminmax(dim=1)
+    return ((least != 0) | (most != 0)).nonzero()[:, 0]
+
+
 def _backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 13
@@ -240,6 +248,9 @@ def _backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Ten
     needs_x, _, needs_bias, needs_b, needs_a = (*ctx.needs_input_grad, False, False, False)[:5]
     (d_out, d_in), backend = weight.shape, ctx.backend
     rows, mask = grad.reshape(-1, d_out), None if keep is None else keep.flatten(0, -2) if keep.ndim > 1 else keep[None]
+    x = None if x is None else x.reshape(-1, d_in)
+    if (live := _rows_with_gradient(rows)) is not None:
+        rows, low, x, mask = (None if t is None else t.index_select(0, live) for t in (rows, low, x, mask))  # type: ignore[assignment]
     on_x, on_y = (None, mask) if ctx.transposed else (mask, None)
     dx = db = da = back = None
     with torch.autocast(grad.device.type, enabled=False):
@@ -248,18 +259,21 @@ def _backward(ctx: Any, grad: Tensor | None, unused: Tensor | None) -> tuple[Ten
             factors = (None, None) if b is None else (a.T, b.T)
             start = (None, None) if b0 is None else (a0.T, b0.T)
             dx, back = _apply(
-                grad, weight.T, None, *factors, None, None, backend, *start, keep, not ctx.transposed, False
+                rows, weight.T, None, *factors, None, None, backend, *start, mask, not ctx.transposed, False
             )
+            if live is not None:
+                dx = dx.new_zeros(grad.numel() // d_out, d_in).index_copy_(0, live, dx)
+            dx = dx.view(*grad.shape[:-1], d_in)
         if torch.is_grad_enabled() and (needs_b or needs_a):
             # This pass will be differentiated, and the op's second output has no derivative.
             if x is None:
                 raise RuntimeError('int8_linear has no second derivative with a fixed A; use backend="float"')
-            low, back = (x.reshape(-1, d_in) if on_x is None else x.reshape(-1, d_in) * on_x) @ a.T, None
+            low, back = (x if on_x is None else x * on_x) @ a.T, None
         if needs_b:
             db = _factor_gradient(low, rows, on_y, backend).T
         if needs_a:
             back = (rows if on_y is None else rows * on_y) @ b if back is None else back
-            da = _factor_gradient(back, x.reshape(-1, d_in), on_x, backend)
+            da = _factor_gradient(back, x, on_x, backend)
         return dx, None, rows.sum(0) if needs_bias else None, db, da, *[None] * 8
 
 
