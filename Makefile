@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/*.*)
 
-.PHONY: demo test test-lowest lint bench bench-quick docs wheels offline
+.PHONY: demo test test-quick test-lowest lint bench bench-quick docs wheels offline
 
 demo: $(VENV)/.installed
 	$(BIN)/ckpd sweep demo --vary adapt.method=ckpd,freeze --overwrite
 
 test: $(VENV)/.dev $(VENV)/references
 	$(BIN)/pytest $(ARGS)
+
+test-quick: $(VENV)/.dev $(VENV)/references
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n logical --dist loadfile -m "not (slow or weights or install)" $(ARGS)
 
 test-lowest: .venv-lowest/pins.txt
 	PIP_CONSTRAINT=$(abspath $<) $(MAKE) .venv-lowest/.dev .venv-lowest/references VENV=.venv-lowest

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ckpd_fast.measure.profiling import profile
     from ckpd_fast.patching import dequantize, patch, quantize, unpatch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Learner",
     "Plan",

@@ -14,6 +14,22 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+# These compile code or start processes.
+SLOW = (
+    "adapt/test_ranks", "adapt/test_stacks", "cli/test_commands", "config/test_settings", "csrc/", "kernels/",
+    "measure/test_suite", "patching/test_stacks", "storage/test_lost_work", "storage/test_stopped_work",
+    "stored/test_stopped", "test_examples", "test_extending", "test_install", "test_offline", "test_simulated",
+    "training/test_learner", "training/test_processes",
+)  # fmt: skip
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
