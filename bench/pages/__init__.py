@@ -9,7 +9,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from bench.pages import accuracy, commands, speed
+from bench.pages import accuracy, commands, forgetting, speed
 from bench.pages.stored import ROOT
 from ckpd_fast.report import plots, tables
 
@@ -33,6 +33,7 @@ BLOCKS = {
 }
 PLOTS = {
     "language-model.png": accuracy.language_model_plot,
+    "forgetting.png": forgetting.plot,
 }
 _BLOCK = re.compile(r"(<!-- (?!end )([\w. ]+?)(?:: ([^\n]+?))? -->\n).*?(<!-- end -->)", re.S)
 
