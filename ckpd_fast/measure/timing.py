@@ -16,7 +16,8 @@ from ckpd_fast.runtime import synchronize
 _SAMPLE_SECONDS = 0.05
 # A library's idle threads spin for about this long, and would take cores from the next contender.
 _CPU_REST_SECONDS = 0.15
-_LONG_SECONDS = 1.0
+# Measuring memory first returns the free pages to the system. Only a call this long does not feel getting them back.
+_LONG_SECONDS = 10.0
 _FLUSH_BYTES = 256 << 20  # several times any GPU's L2 cache
 _MOST_FLUSHED_CALLS = 50
 
@@ -55,7 +56,8 @@ class Contender:
                 return
         repeats = math.ceil(_SAMPLE_SECONDS / self._latest)
         if self.device.type == "cpu":
-            self.run()  # wakes the threads, and refills the caches
+            if self._latest < 1:
+                self.run()  # wakes the threads, and refills the caches
             self.samples.append(self._in_a_loop(repeats))
             return
         self.samples.append(self._flushed(min(repeats, _MOST_FLUSHED_CALLS)))
