@@ -35,12 +35,15 @@ nav:
   - Overview: index.md
   - tutorial.md
   - Guides:
-      - own-data.md
-      - images.md
+      - patch.md
       - adapters.md
       - stacks.md
-      - int8.md
       - ops.md
+      - int8.md
+      - profiling.md
+      - tuning.md
+      - own-data.md
+      - images.md
       - extending.md
   - Results:
       - benchmarks.md

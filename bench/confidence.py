@@ -92,7 +92,7 @@ def _mean(draws, value, sign=""):
 
 def table():
     """For the manual."""
-    header = ["Images", "Recipe", "Classes × images", "Runs", "Accuracy", "Probability less accuracy"]
+    header = ["Images", "Recipe", "Classes × images", "Runs", "Accuracy", "Overconfidence, in points"]
     rows = [
         [
             case["data"],

@@ -1,6 +1,6 @@
 """Whether the loss of the paper's presets falls over a few steps, at full size and on the published weights.
 
-    python -m bench.paper_presets --data cifar100 [--store FILE] [PRESET ...]
+    python -m bench.paper_presets --data cifar100 [PRESET ...]
 
 Every step takes all of a session's few images, without augmentation, so that the losses of two steps can be compared.
 The model, the optimiser and the rates are the preset's. The exit status is 1 if any loss does not fall.
@@ -11,10 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from bench.pages import stored
 from ckpd_fast import Learner
 from ckpd_fast.config.schema import Config
-from ckpd_fast.files import write_json
 
 PRESETS = [f"{data}{weights}" for weights in ("", "-21k") for data in ("cifar100", "miniimagenet", "cub200")]
 STEPS, BASE_CLASSES, WAY, SHOT = 8, 4, 2, 3
@@ -39,23 +37,14 @@ def losses(preset: str, data: Path) -> dict[str, list[float]]:
     return found
 
 
-def table() -> str:
-    found = stored.read("whole/paper-presets")
-    rows = [[preset, *(f"{steps[0]:.4f} to {steps[-1]:.4f}" for steps in found[preset].values())] for preset in PRESETS]
-    return stored.table(["Loss of the first and the last step", "Base session", "Next session"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("presets", nargs="*", default=PRESETS)
     parser.add_argument("--data", type=Path, required=True, help="a folder with class folders in train/")
-    parser.add_argument("--store", type=Path)
     options, results = parser.parse_args(), {}
     for preset in options.presets:
         results[preset] = losses(preset, options.data)
         print(preset, dict(results[preset]), flush=True)
-        if options.store:
-            write_json(options.store, results)
     raise SystemExit(any(steps[-1] >= steps[0] for sessions in results.values() for steps in sessions.values()))
 
 

@@ -25,14 +25,11 @@ BLOCKS = {
     # These take patterns of files under bench/results/experiments/, without the suffix.
     "beside the paper": accuracy.beside_the_paper,
     "summary": partial(accuracy.report_table, tables.summary),
-    "by session": partial(accuracy.report_table, tables.accuracy),
-    "retained": partial(accuracy.report_table, tables.retained),
-    "over time": partial(accuracy.report_table, lambda groups: tables.over_time(*groups)),
-    "stages": partial(accuracy.report_table, tables.time_by_stage),
     "cost": partial(accuracy.report_table, tables.cost),
 }
 PLOTS = {
     "language-model.png": accuracy.language_model_plot,
+    "speed.png": speed.headline_plot,
     "forgetting.png": forgetting.plot,
 }
 _BLOCK = re.compile(r"(<!-- (?!end )([\w. ]+?)(?:: ([^\n]+?))? -->\n).*?(<!-- end -->)", re.S)

@@ -76,15 +76,7 @@ def methods(study: str) -> str:
         + [figure(run[measure] for run in runs) for measure in _MEASURES]
         for arm, runs in _tested(study).items()
     ]
-    return table(["Method", "Rate", *_MEASURES.values()], rows)
-
-
-def headline(study: str, *arms: str) -> str:
-    """Three columns of `methods`, in words that need no glossary."""
-    tested = _tested(study)
-    measures = {"average": "All classes", "novel": "New classes", "base": "First classes at the end"}
-    rows = [[LABELS[arm], *(figure((run[m] for run in tested[arm]), 1) for m in measures)] for arm in arms]
-    return table(["Later sessions", *measures.values()], rows)
+    return table(["Method", "Learning rate", *_MEASURES.values()], rows)
 
 
 def verdicts(study: str) -> str:
@@ -105,4 +97,4 @@ def leads(study: str, arm: str) -> str:
         for rival, runs in tested.items()
         if rival != arm
     ]
-    return table([f"{LABELS[arm]} less", *_MEASURES.values()], rows)
+    return table([f"Lead of {LABELS[arm].lower()} over", *_MEASURES.values()], rows)

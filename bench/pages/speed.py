@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from bench.pages.stored import number, read, read_all, span, table
 from ckpd_fast.measure.suite.targets import PEERS, TARGETS
 from ckpd_fast.measure.timing import milliseconds
@@ -13,6 +15,15 @@ from ckpd_fast.report import speed
 
 Record = dict[str, Any]
 _OURS, _FROZEN = "ckpd run small", "PEFT, frozen after the base"
+_UNPATCHED = "The same model unpatched, eager or compiled"
+_HEADLINES = {
+    "patch vit": ("LoRA step of DINOv2-small and ViT-B", _UNPATCHED),
+    "patch language": ("LoRA step of SmolLM2-135M", _UNPATCHED),
+    "patch dropout": ("LoRA step of distilgpt2, with dropout", _UNPATCHED),
+    "equal work": ("Calibrating and decomposing ViT-B", "PEFT's CorDA"),
+    "text": ("Calibrating and decomposing SmolLM2-135M", "PEFT's CorDA"),
+    "scan long": ("Mamba's scan, forward and backward", "A PyTorch loop under `torch.compile`"),
+}
 
 
 def _machines() -> dict[str, list[Record]]:
@@ -47,7 +58,7 @@ def _comparison(key: str, races: list[tuple[Record, str, Record]]) -> list[str]:
 
 
 def comparisons(*keys: str) -> str:
-    """For each machine that has run them, the named comparisons of `bench/targets.py`, or all of them."""
+    """For each machine that has run them, the named comparisons of `TARGETS`, or all of them."""
     parts = []
     for machine, suites in _machines().items():
         if rows := [_comparison(key, races) for key in keys or TARGETS if (races := list(_races(key, suites)))]:
@@ -110,24 +121,36 @@ def whole_job() -> str:
     return "\n".join(parts)
 
 
+def _headlines() -> Iterator[tuple[str, str, list[float]]]:
+    """The README's comparisons: the work, the peer, and the ratio in each case and on each machine."""
+    for key, (work, against) in _HEADLINES.items():
+        races = [race for suites in _machines().values() for race in _races(key, suites)]
+        yield work, against, [theirs["seconds"] / ours["seconds"] for ours, _, theirs in races]
+    ratios = [_job(stored["runs"][_FROZEN])[0] / _job(stored["runs"][_OURS])[0] for stored in _jobs()]
+    yield "CIFAR-100 in nine sessions", "A script with transformers and PEFT", ratios
+
+
+def _range(ratios: list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{ratio:.1f}" for ratio in (min(ratios), max(ratios)))) + "×"
+
+
 def headline() -> str:
-    """The README's lines on speed: the whole job on each machine, and three ops where each gains least."""
-    rows = []
-    for stored in _jobs():
-        (ours, own), (theirs, other) = (_job(stored["runs"][name])[:2] for name in (_OURS, _FROZEN))
-        ratio = f"{theirs / ours:.1f}×, at {own:.1f}% accuracy against {other:.1f}%"
-        machine = _machine(stored["environment"]["hardware"])
-        rows.append(["CIFAR-100, nine sessions", "a script with transformers and PEFT", machine, ratio])
-    for key in ("int8 step", "equal work", "scan long"):
-        found = [(race, machine) for machine, suites in _machines().items() for race in _races(key, suites)]
-        if found:
-            race, machine = min(found, key=lambda pair: _ratio(pair[0]))
-            rows.append([*_comparison(key, [race])[:2], machine, f"{_ratio(race):.1f}×"])
-    return table(["Work", "Against", "On", "Times as fast"], rows, words=4)
+    rows = [[work, against, _range(ratios)] for work, against, ratios in _headlines()]
+    return table(["Work", "Against", "Times as fast"], rows, words=2)
 
 
-def _ratio(race: tuple[Record, str, Record]) -> float:
-    return race[2]["seconds"] / race[0]["seconds"]
+def headline_plot() -> Figure:
+    works, _, ratios = zip(*_headlines(), strict=True)
+    figure = Figure((7, 0.6 + 0.3 * len(works)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(works, list(map(max, ratios)), color="#aec7e8"), list(map(_range, ratios)), padding=3)
+    axes.barh(works, list(map(min, ratios)))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("times as fast as the peer")
+    return figure
 
 
 def cuda_scan() -> str:
