@@ -102,6 +102,8 @@ def _logits(features: Tensor, means: Tensor) -> Tensor:
 
 def run(task: Any, plan: ckpd.Plan, rate: float, seed: int) -> dict[str, float]:
     ckpd.inject(model := copy.deepcopy(task.model), plan, freeze=True)
+    if isinstance(task, Text):  # its output layer would take most of the time
+        ckpd.patch(model, task.calibration[:1])
     optimizer = torch.optim.AdamW(ckpd.adapter_parameters(model), rate, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, task.steps // 8, task.steps)
     for loss in task.losses(model, torch.Generator().manual_seed(seed)):
@@ -109,6 +111,7 @@ def run(task: Any, plan: ckpd.Plan, rate: float, seed: int) -> dict[str, float]:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+    ckpd.unpatch(model)
     with torch.no_grad():
         return task.scores(model)
 

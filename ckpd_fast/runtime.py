@@ -154,6 +154,19 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
+@contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -20,6 +20,7 @@ from ckpd_fast.measure.following import ROOT, Follower
 from ckpd_fast.measure.meter import Reading, measure
 from ckpd_fast.measure.stopwatch import Stopwatch
 from ckpd_fast.report.profile import Profile, bottleneck
+from ckpd_fast.runtime import in_eval_mode
 
 _MOST_BATCHES = 1000
 # A stage is repeated until it has taken this long, and its fastest run counts: other programs only ever slow it.
@@ -142,20 +143,14 @@ def _own_loss(output: Any) -> Tensor:
 
 @contextmanager
 def _left_as_it_was(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
     with ExitStack() as stack:
         stack.enter_context(seeds.restoring([device.index] if device.type == "cuda" else []))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        try:
-            model.eval()
+        with in_eval_mode(model):
             yield
-        finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckpd_fast.adapt.layers.bitsandbytes import keeping_layout
+from ckpd_fast.runtime import in_eval_mode
 from ckpd_fast.seeds import restoring
 
 
@@ -74,13 +75,6 @@ def last_logits_only(model: Any, watched: list[nn.Module]) -> Iterator[None]:
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Run in eval mode and eagerly, then restore each module's mode and the random state, which a DataLoader uses."""
-    modes = [(module, module.training) for module in model.modules()]
     gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
-    with restoring(sorted(gpus)), _eager, _unchunked(model), keeping_layout(model):
-        try:
-            model.eval()
-            yield
-        finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)
+    with restoring(sorted(gpus)), _eager, _unchunked(model), keeping_layout(model), in_eval_mode(model):
+        yield
