@@ -73,12 +73,13 @@ def run(task, steps, seed, patched):
 def table():
     names = {"text": "SmolLM2-135M on Python's manual", "images": "DINOv2-small on handwritten digits"}
     rows = []
-    for task, stored in pages.read("whole/patch-loss").items():
+    for task, name in names.items():
+        stored = pages.read("whole/patch-loss")[task]
         losses = (
             [run[key] for run in stored["runs"]]
             for key in ("unpatched", "patched", "trained patched, scored unpatched")
         )
-        rows.append([names[task], stored["steps"], *(", ".join(f"{loss:.3f}" for loss in column) for column in losses)])
+        rows.append([name, stored["steps"], *(", ".join(f"{loss:.3f}" for loss in column) for column in losses)])
     return pages.table(
         ["Loss for each seed", "Steps", "Unpatched", "Patched", "Trained patched, scored unpatched"], rows
     )

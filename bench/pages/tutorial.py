@@ -15,8 +15,8 @@ PAGE = ROOT / "docs/tutorial.md"
 STEP = re.compile(
     r"(?P<pasted>```(?P<language>sh|python)\n(?P<code>[^`]*)```\n)(?:\n```text\n(?P<shown>.*?)```\n)?", re.S
 )
-# These lines tell of the machine's load, so the page leaves them out.
-PROGRESS = re.compile(r"^(?:.* left|Loading weights.*)\n", re.M)
+# These lines tell of the machine's load and of other libraries, so the page leaves them out.
+PROGRESS = re.compile(r"^(?:.* left|Loading weights.*|W\d{4} .*)\n", re.M)
 
 
 def run(step: re.Match[str], folder: Path) -> str:
