@@ -15,14 +15,14 @@ from ckpd_fast.report import speed
 
 Record = dict[str, Any]
 _OURS, _FROZEN = "ckpd run small", "PEFT, frozen after the base"
-_UNPATCHED = "The same model unpatched, eager or compiled"
+_UNPATCHED = "Unpatched, the faster of eager and compiled"
 _HEADLINES = {
     "patch vit": ("LoRA step of DINOv2-small and ViT-B", _UNPATCHED),
     "patch language": ("LoRA step of SmolLM2-135M", _UNPATCHED),
     "patch dropout": ("LoRA step of distilgpt2, with dropout", _UNPATCHED),
     "equal work": ("Calibrating and decomposing ViT-B", "PEFT's CorDA"),
     "text": ("Calibrating and decomposing SmolLM2-135M", "PEFT's CorDA"),
-    "scan long": ("Mamba's scan, forward and backward", "A PyTorch loop under `torch.compile`"),
+    "scan long": ("Mamba's scan, forward and backward", "A compiled PyTorch loop"),
 }
 
 
