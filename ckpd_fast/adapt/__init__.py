@@ -13,6 +13,7 @@ from ckpd_fast.adapt.formats.load import load_adapter
 from ckpd_fast.adapt.formats.save import save_adapter
 from ckpd_fast.adapt.injection.install import adapter_parameters, train_adapters
 from ckpd_fast.adapt.injection.removal import disabled, eject, merge
+from ckpd_fast.adapt.layers.arguments import check_type, listing
 from ckpd_fast.adapt.layers.find import Layer, find_layers, match
 from ckpd_fast.adapt.layers.subclass import adapter_of, has_plain_forward, through_adapter
 
@@ -29,12 +30,14 @@ __all__ = [
     "adapter_of",
     "adapter_parameters",
     "calibrate",
+    "check_type",
     "decompose",
     "disabled",
     "eject",
     "find_layers",
     "has_plain_forward",
     "inject",
+    "listing",
     "load_adapter",
     "match",
     "merge",

@@ -1,17 +1,12 @@
 """The int8 part of `patch` alone, on the layers and with the scales that `calibrate` found."""
 
 import warnings
-from collections.abc import Iterable
 
 from torch import nn
 
 from ckpd_fast import adapt
+from ckpd_fast.adapt import check_type, listing
 from ckpd_fast.patching import linear
-
-
-def _listing(names: Iterable[str]) -> str:
-    shown = [repr(name) for name in names]
-    return ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if len(shown) > 6 else "")
 
 
 def quantize(model: nn.Module, stats: adapt.Statistics) -> None:
@@ -35,8 +30,7 @@ def quantize(model: nn.Module, stats: adapt.Statistics) -> None:
         >>> bool((model(x) - exact).norm() < 0.02 * exact.norm())
         True
     """
-    if not isinstance(stats, adapt.Statistics):
-        raise TypeError(f"stats: expected Statistics, got {type(stats).__name__}")
+    check_type("stats", stats, adapt.Statistics)
     layers = adapt.find_layers(model, convolutions=True)
     # nn.MultiheadAttention applies its output projection's weight itself.
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
@@ -45,9 +39,9 @@ def quantize(model: nn.Module, stats: adapt.Statistics) -> None:
     }
     able = {name for name, layer in called.items() if not linear.obstacle(layer)}
     if missing := [name for name in stats.layers if name not in layers]:
-        raise ValueError(f"stats: the model has no layer {_listing(missing)}; its layers are {_listing(layers)}")
+        raise ValueError(f"stats: the model has no layer {listing(missing)}; its layers are {listing(layers)}")
     if not (chosen := [name for name in stats.layers if name in able]):
-        raise ValueError(f"model: none of the calibrated layers is a plain linear one: {_listing(stats.layers)}")
+        raise ValueError(f"model: none of the calibrated layers is a plain linear one: {listing(stats.layers)}")
     if any(name not in stats.mean for name in chosen):
         raise ValueError("stats: they come from a release that kept no mean or variance; calibrate again")
     for name in chosen:
@@ -55,7 +49,7 @@ def quantize(model: nn.Module, stats: adapt.Statistics) -> None:
             raise ValueError(f"stats: they have {found} input channels for layer {name!r}, which has {inputs}")
     if passed := [name for name in stats.layers if name not in able]:
         warnings.warn(
-            f"quantize: {_listing(passed)} stay in floating point, since only a plain linear layer that is called as a "
+            f"quantize: {listing(passed)} stay in floating point, since only a plain linear layer that is called as a "
             "module can run in int8",
             RuntimeWarning,
             stacklevel=2,
