@@ -92,9 +92,9 @@ def _count_steps(schedule: BaseSchedule, images: int) -> int:
 
 
 def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None:
-    """Only where patches are a set: a convolution, a window or a scan needs the whole grid."""
+    """Only where patches are a set, for the backbone and for the head."""
     backbone, patches = classifier.backbone, classifier.backbone.grid**2
-    if not (schedule.drop_patches and schedule.blocks and classifier.head.uses_means) or backbone.hierarchical:
+    if not (schedule.drop_patches and schedule.blocks and classifier.head.uses_means) or not backbone.drops_patches:
         return None
     kept = min(round((1 - schedule.drop_patches) * patches), schedule.max_patches or patches)
     return Thinning(patches, max(1, kept), schedule.drop_until)

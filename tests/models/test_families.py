@@ -126,6 +126,26 @@ def test_timm_resnet_convnext_and_swin(tmp_path, recipes, architecture):
     assert_it_learns(name, recipes, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "architecture",
+    ["eva02_tiny_patch14_224", "eva02_base_patch14_224", "eva_large_patch14_196", "vit_small_patch16_dinov3_qkvb"],
+)
+def test_timm_eva_and_dinov3(tmp_path, recipes, architecture):
+    arguments = {"img_size": 16, "patch_size": 4, "embed_dim": 48, "depth": 2, "num_heads": 2}
+    name, prepare, features = timm_folder(tmp_path, architecture, arguments, {})
+    assert_as_its_library(name, prepare, features)
+    assert_it_learns(name, recipes, tmp_path)
+    assert_every_layer_adapts_in_int8(name)
+
+
+def assert_every_layer_adapts_in_int8(name):
+    learner = ckpd.Learner("small", {"backbone.name": name, "backbone.image_size": 16, "base.steps": 3})
+    before = {key: layer.weight.clone() for key, layer in ckpd.adapt.find_layers(learner.model.backbone.net).items()}
+    learner.learn(pairs("abc", 3))
+    after = ckpd.adapt.find_layers(learner.model.backbone.net)
+    assert before and not [key for key, weight in before.items() if after[key].weight.equal(weight)]
+
+
 SQUARE, CROP = {"size": {"height": 16, "width": 16}}, {"crop_size": {"height": 16, "width": 16}}
 TRANSFORMERS = {
     "vit": ("vit", "ViT", SQUARE),
@@ -179,6 +199,7 @@ OTHERS = {
     ),
     "clip": ("CLIP", {"size": {"shortest_edge": 16}} | CROP, TOWERS),
     "siglip": ("Siglip", SQUARE, TOWERS),
+    "dinov3_vit": ("DINOv3ViT", SQUARE, SIZES | {"intermediate_size": 40, "num_register_tokens": 2}),
 }
 
 
@@ -197,6 +218,8 @@ def test_the_other_families_of_transformers(tmp_path, recipes, kind):
 
     assert_as_its_library(f"hf:{folder}", through_transformers(folder)[0], features)
     assert_it_learns(f"hf:{folder}", recipes, tmp_path)
+    if kind == "dinov3_vit":
+        assert_every_layer_adapts_in_int8(f"hf:{folder}")
 
 
 @pytest.mark.parametrize("variant", ["vit", "deit", "dinov2"])

@@ -58,6 +58,8 @@ class Backbone(nn.Module, ABC):
     std: Tensor
     hierarchical = False
     """Whether its blocks pass on maps that shrink. Their convolutions then adapt too."""
+    drops_patches = True
+    """Whether its blocks take the patches as a set. Convolutions, windows and rotary positions need the whole grid."""
 
     def __init__(self, net: nn.Module, spec: BackboneSpec, blocks: str | list[str], patch: int, width: int) -> None:
         """`blocks` is the path of their list in `net`, or the path of each."""
@@ -159,6 +161,8 @@ class Backbone(nn.Module, ABC):
 
     def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
         """Of a stage's output, the leading tokens and each image's patches with the indices `kept` (batch, n)."""
+        if not self.drops_patches:
+            raise TypeError(f"backbone {self.spec.name!r} needs the whole grid, so it cannot leave out patches")
         extra = self._leading_tokens
         patches = tokens[:, extra:].gather(1, kept[..., None].expand(-1, -1, tokens.shape[2]))
         return torch.cat([tokens[:, :extra], patches], dim=1)

@@ -1,11 +1,11 @@
-"""timm's `VisionTransformer`, `ResNet`, `ConvNeXt` and `SwinTransformer` models."""
+"""timm's `VisionTransformer`, `Eva`, `ResNet`, `ConvNeXt` and `SwinTransformer` models."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckpd_fast.models.backbones.backbone import Backbone, BackboneSpec
 from ckpd_fast.models.backbones.hierarchical import Hierarchical, blocks_of
@@ -30,8 +30,8 @@ class TimmBackbone(Backbone):
             # Convolutional models take no image size.
             arguments = {"num_classes": 0}
             net = timm.create_model(source, pretrained=pretrained, **arguments)
-        if not isinstance(net, timm.models.VisionTransformer) and type(net).__name__ not in _HIERARCHICAL:
-            raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer, {', '.join(_HIERARCHICAL)}")
+        if not isinstance(net, timm.models.VisionTransformer | timm.models.Eva) and type(net).__name__ not in _HIERARCHICAL:
+            raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer, Eva, {', '.join(_HIERARCHICAL)}")
         data = timm.data.resolve_model_data_config(net)
         if data["crop_mode"] not in ("center", "squash") or data["crop_pct"] > 1:
             raise ValueError(
@@ -96,11 +96,31 @@ class TimmBackbone(Backbone):
         net = self.net
         # Without any pooling the library has no feature of its own; the class token or the patches' mean stands in.
         if not net.global_pool:
-            return normed[:, 0] if net.has_class_token else normed[:, net.num_prefix_tokens :].mean(1)
+            return normed[:, 0] if net.cls_token is not None else normed[:, net.num_prefix_tokens :].mean(1)
         return net.forward_head(normed, pre_logits=True)
 
     def _library_patches(self, pixels: Tensor) -> Tensor:
         return self.net.forward_features(pixels)
+
+
+class _Eva(TimmBackbone):
+    """EVA, EVA-02 and DINOv3."""
+
+    def __init__(self, net: Any, spec: BackboneSpec) -> None:
+        super().__init__(net, spec)
+        self.drops_patches = net.rope is None
+        for block in net.blocks:
+            # Otherwise attention reads the layer's weight without calling the layer, unseen by calibration.
+            block.attn.qkv_bias_separate = True
+
+    def _stem(self, pixels: Tensor) -> Tensor:
+        return self.net.norm_pre(self.net._pos_embed(self.net.patch_embed(pixels))[0])
+
+    def _through(self, block: nn.Module, x: Tensor) -> Tensor:
+        if self.net.rope is None:
+            return block(x)
+        angles = self.net.rope.get_embed((self.grid, self.grid))
+        return block(x, rope=angles[self.blocks.index(block)] if self.net.rope_mixed else angles)
 
 
 class _HierarchicalTimm(Hierarchical, TimmBackbone):
@@ -141,7 +161,8 @@ class _HierarchicalTimm(Hierarchical, TimmBackbone):
 
 
 def _wrapped(net: Any, spec: BackboneSpec) -> Backbone:
-    return (_HierarchicalTimm if type(net).__name__ in _HIERARCHICAL else TimmBackbone)(net, spec)
+    kinds: dict[str, type[TimmBackbone]] = {"Eva": _Eva, **dict.fromkeys(_HIERARCHICAL, _HierarchicalTimm)}
+    return kinds.get(type(net).__name__, TimmBackbone)(net, spec)
 
 
 def _stored_arguments(source: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _FAMILIES: dict[str, tuple[dict[str, bool], dict[str, bool]]] = {
     "deit": (_POOLER, _RESIZE),
     "clip_vision_model": ({}, _RESIZE),
     "siglip_vision_model": ({}, _RESIZE),
-    **dict.fromkeys(("dinov2", "dinov2_with_registers", "resnet", "convnext", "swin"), ({}, {})),
+    **dict.fromkeys(("dinov2", "dinov2_with_registers", "dinov3_vit", "resnet", "convnext", "swin"), ({}, {})),
 }
 
 

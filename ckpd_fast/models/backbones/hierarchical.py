@@ -25,7 +25,7 @@ def blocks_of(net: nn.Module, stages: Iterable[str]) -> list[str]:
 class Hierarchical(Backbone):
     """The summary token is the library's pooled feature, and the patches are the cells of the last map."""
 
-    hierarchical = True
+    hierarchical, drops_patches = True, False
 
     @torch.no_grad()
     def _measure(self) -> None:
@@ -47,9 +47,6 @@ class Hierarchical(Backbone):
         except (RuntimeError, AssertionError):
             return False
         return True
-
-    def drop_patches(self, tokens: Tensor, kept: Tensor) -> Tensor:
-        raise TypeError(f"backbone {self.spec.name!r} passes on whole maps, so it cannot leave out patches")
 
     def forward(self, x: Tensor, start: int = 0) -> Tensor:
         x = self.advance(x, start, self.stages)

@@ -36,6 +36,18 @@ class _Tower(TransformersBackbone, model_types=("clip_vision_model", "siglip_vis
         return self._final_norm(tokens) if hasattr(self._tower, "pre_layrnorm") else tokens
 
 
+class _Dinov3(TransformersBackbone, model_types=("dinov3_vit",)):
+    drops_patches = False
+
+    def _through(self, block: nn.Module, x: Tensor) -> Tensor:
+        # The module has had two names, and reads only the size, type and device of the images.
+        rotary = next(child for child in self.net.children() if hasattr(child, "inv_freq"))
+        return block(x, position_embeddings=rotary(self.mean.new_empty(0, 3, self.image_size, self.image_size)))
+
+    def _final_norm(self, tokens: Tensor) -> Tensor:
+        return self.net.norm(tokens)
+
+
 class _Staged(Hierarchical, TransformersBackbone):
     _stages = "encoder.stages"
 

@@ -22,6 +22,7 @@ _SWIN = [
 ]
 _TOWER = [(r"\bnet\.(?!vision_model\.)", "net.vision_model.")]
 _RULES = {"vit": _VIT, "deit": _VIT, "dinov2": _DINOV2, "dinov2_with_registers": _DINOV2, "swin": _SWIN}
+_RULES |= {"dinov3_vit": [(r"\bnet\.model\.layer\.", "net.layer.")]}
 _RULES |= {"clip_vision_model": _TOWER, "siglip_vision_model": _TOWER}
 # Some versions keep this among the weights, though it follows from the architecture.
 _DERIVED = ".relative_position_index"
@@ -46,7 +47,7 @@ def published_input(layer: str, model_type: str) -> str:
 def leading_tokens(config: Mapping[str, Any]) -> int:
     """How many tokens a model with this config puts before the patches."""
     kind = config["model_type"]
-    registers = config["num_register_tokens"] if kind == "dinov2_with_registers" else 0
+    registers = config["num_register_tokens"] if kind in ("dinov2_with_registers", "dinov3_vit") else 0
     return {"deit": 2, "siglip_vision_model": 0}.get(kind, 1) + registers
 
 
