@@ -7,7 +7,7 @@ SOURCES := pyproject.toml $(wildcard csrc/*.* csrc/cpu/*.* csrc/cpu/*/*.*)
 .PHONY: demo test test-quick test-lowest lint bench bench-quick docs wheels offline
 
 demo: $(VENV)/.installed
-	$(BIN)/ckpd sweep demo --vary adapt.method=ckpd,freeze --overwrite
+	$(BIN)/ckpd sweep demo --vary adapt.method=contrast,freeze --overwrite
 
 test: $(VENV)/.dev $(VENV)/references
 	$(BIN)/pytest $(ARGS)

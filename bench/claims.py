@@ -69,12 +69,13 @@ STUDIES = {
     ),
     "domains": Study(
         "small",
-        {"backbone.image_size": 70},
+        # Each method keeps all of every update.
+        {"backbone.image_size": 70, "session.margin": None},
         {"val": 10, "test": 20},
         {
             "freeze": _method("freeze", None),
-            "variant": _method("ckpd", 6e-5),
-            "ckpd": _method("ckpd", 1e-3, contrast=False, fixed_a=False),
+            "variant": _method("contrast", 6e-5),
+            "ckpd": _method("ckpd", 1e-3),
             "lora": _method("lora", 1e-3),
             "svd": _method("svd", 1e-3),
             "asvd": _method("asvd", 1e-3),

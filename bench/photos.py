@@ -1,9 +1,10 @@
-"""An owner's job on phone photos of groceries: our defaults and `baseline` beside a frozen model with LDA.
+"""An owner's job on photos of groceries or cars: our defaults beside a frozen model with LDA.
 
-    python -m bench.photos --data GroceryStoreDataset/dataset [--eval val] [--store FILE]
+    python -m bench.photos groceries --data GroceryStoreDataset/dataset [--eval val] [--store FILE]
+    python -m bench.photos cars --data car_dataset1
 
-Each class order has 40 base classes of 15 photos, then three sessions of 8 classes of 5, and is scored at the end on
-10 held-out photos a class. Each contender is a process of its own, from a cold start, and its CPU time is taken.
+Each class order has a base session and some later ones of five photos a class, and is scored at the end on held-out
+photos. Each contender is a process of its own, from a cold start, and its CPU time is taken.
 """
 
 import argparse
@@ -23,13 +24,15 @@ from ckpd_fast.files import write_json
 from ckpd_fast.measure.environment import describe
 from ckpd_fast.runtime import pick_device
 
-# Classes, and photos of each.
-SESSIONS = [(40, 15), (8, 5), (8, 5), (8, 5)]
-HELD_OUT = 10
+# For each session its classes and the photos of each, and then the held-out photos of each class.
+SIZES = {"groceries": ([(40, 15), (8, 5), (8, 5), (8, 5)], 10), "cars": ([(15, 12), (5, 5), (5, 5)], 16)}
+# Cars are numbered by make, so neighbours look alike. Each class order takes 25 in a row, from one of these on.
+FIRST_CARS = {"val": (53, 78, 103), "test": (1, 132, 160)}
 CONTENDERS = {
-    "small": ("bench.learner_job", "small, the default"),
-    "baseline": ("bench.learner_job", "baseline, with no training"),
-    "script": ("bench.lda_job", "Frozen DINOv2-small in fp32 with LDA"),
+    "small": ("Our defaults", "bench.learner_job", {}),
+    "freeze": ("Ours with `adapt.method=freeze`", "bench.learner_job", {"adapt.method": "freeze"}),
+    "script": ("The script on DINOv2-small", "bench.lda_job", {"model": "facebook/dinov2-small"}),
+    "script-base": ("The script on DINOv2-base", "bench.lda_job", {"model": "facebook/dinov2-base"}),
 }
 
 
@@ -43,20 +46,31 @@ def photos(folder):
     return found
 
 
-def draw(root, part, order):
+def cars(root, first):
+    """The training and the held-out files of each of 25 classes."""
+    found = {}
+    for number, label in enumerate(map(int, (root / "train_perfect_preds.txt").read_text().split()), 1):
+        if first <= label < first + 25:
+            found.setdefault(f"car {label}", []).append(str(root.resolve() / f"cars_train/{number:05}.jpg"))
+    return [{name: files[part] for name, files in found.items()} for part in (slice(12), slice(12, None))]
+
+
+def draw(kind, root, part, order):
     """The sessions and the held-out photos of one class order, as (path, label) pairs."""
-    train, held_out, chance = photos(root / "train"), photos(root / part), random.Random(order)
-    classes = sorted(train.keys() & held_out.keys())
+    train, held_out = (
+        cars(root, FIRST_CARS[part][order % 3]) if kind == "cars" else (photos(root / "train"), photos(root / part))
+    )
+    classes, chance, (sizes, scored) = sorted(train.keys() & held_out.keys()), random.Random(order), SIZES[kind]
     chance.shuffle(classes)
 
     def some(files, names, count):
         return [(path, name) for name in names for path in chance.sample(files[name], min(count, len(files[name])))]
 
     sessions, taught = [], 0
-    for way, shot in SESSIONS:
+    for way, shot in sizes:
         sessions.append(some(train, classes[taught : taught + way], shot))
         taught += way
-    return {"sessions": list(filter(None, sessions)), "held_out": some(held_out, classes[:taught], HELD_OUT)}
+    return {"sessions": list(filter(None, sessions)), "held_out": some(held_out, classes[:taught], scored)}
 
 
 def timed(module, job):
@@ -72,42 +86,47 @@ def timed(module, job):
         return json.loads(out.read_bytes()) | {"cpu_seconds": usage.ru_utime + usage.ru_stime}
 
 
-def table():
+def table(kind):
     """The stored result as Markdown: means over the class orders, and their range."""
-    runs, rows = stored.read("whole/photos")["runs"], []
-    for name, own in runs.items():
-        means = [statistics.fmean(run[key] for run in own) for key in ("accuracy", "base_accuracy", "novel_accuracy")]
-        ratios = [run["cpu_seconds"] / peer["cpu_seconds"] for run, peer in zip(own, runs["script"], strict=True)]
-        seconds = statistics.fmean(run["cpu_seconds"] for run in own)
-        accuracy = f"{means[0]:.1f}" + (f" ({stored.span([run['accuracy'] for run in own])})" if len(own) > 1 else "")
-        cost = [stored.number(seconds), f"{statistics.fmean(ratios):.2f}×"]
-        rows.append([CONTENDERS[name][1], accuracy, f"{means[1]:.1f}", f"{means[2]:.1f}", *cost])
-    header = ["Run", "Accuracy", "Base classes", "Later classes", "CPU seconds", "Against the script"]
-    orders = len(runs["script"])
-    caption = f"Means over {orders} class orders, with their range." if orders > 1 else "One run, in one class order."
-    return f"{stored.table(header, rows).rstrip()}\n\n{caption}\n"
+    runs, rows = stored.read(f"whole/photos-{kind}")["runs"], []
+    for name in (name for name in CONTENDERS if name in runs):
+        own = runs[name].values()
+        keys = ("accuracy", "base_accuracy", "novel_accuracy", "teaching_seconds", "cpu_seconds")
+        accuracy, base, novel, teaching, whole = (statistics.fmean(run[key] for run in own) for key in keys)
+        spread = f" ({stored.span([run['accuracy'] for run in own])})" if len(own) > 1 else ""
+        gaps = [run["probability"] - run["accuracy"] for run in own if "probability" in run]
+        figures = [
+            f"{accuracy:.1f}{spread}",
+            f"{base:.1f}",
+            f"{novel:.1f}",
+            f"{statistics.fmean(gaps):+.1f}" if gaps else "",
+        ]
+        rows.append([CONTENDERS[name][0], len(own), *figures, stored.number(teaching), stored.number(whole)])
+    header = [kind.capitalize(), "Orders", "Accuracy", "Base classes", "Later classes", "Overconfidence"]
+    return stored.table([*header, "CPU seconds to teach", "With scoring"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("kind", choices=SIZES)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--eval", choices=["val", "test"], default="test", help="val, for tuning, has 60 classes")
+    parser.add_argument("--eval", choices=FIRST_CARS, default="test", help="val is for tuning")
     parser.add_argument("--orders", type=int, nargs="+", default=[0, 1, 2], help="the seeds of the class orders")
     parser.add_argument("--only", choices=CONTENDERS, nargs="+", default=list(CONTENDERS))
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="a change to our presets")
-    parser.add_argument("--store", type=Path, metavar="FILE")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="a change to our preset")
+    parser.add_argument("--store", type=Path, metavar="FILE", help="its other runs are kept")
     options = parser.parse_args()
-    overrides, runs = settings(options.set, None, {}), {name: [] for name in options.only}
-    header = {"eval": options.eval, "set": options.set or [], "commit": commit(), "threads": 1}
-
     for order in options.orders:
-        job = draw(options.data, options.eval, order)
-        for name, own in runs.items():
-            run = timed(CONTENDERS[name][0], job | {"preset": name, "settings": {"seed": order} | overrides})
-            own.append({"order": order} | run)
-            print(f"order {order}, {name}: {run['accuracy']:.1f}% in {run['cpu_seconds']:.0f} CPU seconds", flush=True)
-        if options.store:
-            write_json(options.store, header | {"environment": describe(pick_device("cpu")), "runs": runs})
+        job = draw(options.kind, options.data, options.eval, order)
+        for name in options.only:
+            _, module, own = CONTENDERS[name]
+            run = timed(module, job | {"settings": {"seed": order} | settings(options.set, None, {}) | own})
+            print(f"{options.kind}, order {order}, {name}: {json.dumps(run)}", flush=True)
+            if options.store:
+                runs = json.loads(options.store.read_bytes())["runs"] if options.store.exists() else {}
+                runs.setdefault(name, {})[str(order)] = run | {"commit": commit()}
+                header = {"eval": options.eval, "set": options.set or [], "threads": 1}
+                write_json(options.store, header | {"environment": describe(pick_device("cpu")), "runs": runs})
 
 
 if __name__ == "__main__":

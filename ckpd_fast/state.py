@@ -4,11 +4,11 @@ import itertools
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import median
 from typing import Any
 
 import torch
 
+from ckpd_fast import budget
 from ckpd_fast.adapt import Plan
 from ckpd_fast.config.schema import Config
 from ckpd_fast.data.decoding import Sample
@@ -17,10 +17,6 @@ from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import HEADS
 from ckpd_fast.runtime import pick_device
 from ckpd_fast.seeds import seeded
-
-# What `backbone.image_size = "auto"` chooses from. Patches of 14 and of 16 pixels divide both.
-_SMALL, _LARGE = 112, 224
-_MEASURED = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,8 @@ class State:
     """One record for each session, as JSON."""
     carried: Plan | None = None
     """The adapters that `kpd` goes on training."""
+    released_config: dict[str, Any] | None = None
+    """The settings as an earlier release stored them, by which it named its sessions."""
 
     @property
     def classes(self) -> list[str]:
@@ -47,12 +45,12 @@ def assemble(backbone: Backbone, config: Config) -> Classifier:
     return Classifier(backbone, head).requires_grad_(False).eval()
 
 
-def initial_state(config: Config, size: int = _SMALL) -> State:
-    """`size` stands for an image size of `"auto"`, until `suited` has seen the images."""
+def initial_state(config: Config, name: str = budget.SMALL, size: int | None = budget.LOW) -> State:
+    """`name` and `size` stand for settings of `"auto"`, until `suited` has seen the images."""
     settings, device = config.backbone, pick_device(config.runtime.device)
     with seeded(config.base_seed, "weights"):
         side = size if settings.image_size == "auto" else settings.image_size
-        backbone = load_backbone(settings.name, side, settings.pretrained)
+        backbone = load_backbone(name if settings.name == "auto" else settings.name, side, settings.pretrained)
         if settings.crop == "whole":
             backbone.spec = replace(backbone.spec, crop_fraction=None, crop_rule=None)
         elif settings.crop:
@@ -61,13 +59,17 @@ def initial_state(config: Config, size: int = _SMALL) -> State:
         return State(config, assemble(backbone, config).to(device))
 
 
+def chooses(state: State) -> bool:
+    """Whether the backbone or the image size is still to be chosen."""
+    return not state.history and "auto" in (state.config.backbone.name, state.config.backbone.image_size)
+
+
 def suited(state: State, samples: Sequence[Sample]) -> State:
-    """Before the base session, with an image size of `"auto"`: the state at the size that suits these images."""
-    if state.history or state.config.backbone.image_size != "auto" or not samples:
+    """Before the base session: the state with the backbone and the image size that suit these images."""
+    if not (chooses(state) and samples):
         return state
-    sides = [min(sample.picture().size) for sample in samples[:: 1 + len(samples) // _MEASURED]]
-    size = _LARGE if median(sides) > (_SMALL + _LARGE) / 2 else _SMALL
-    return state if size == state.classifier.backbone.image_size else initial_state(state.config, size)
+    (name, size), spec = budget.choose(state.config, samples), state.classifier.backbone.spec
+    return state if (name, size) == (spec.name, spec.image_size) else initial_state(state.config, name, size)
 
 
 def lineage(history: list[dict[str, Any]]) -> list[str]:

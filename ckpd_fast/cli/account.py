@@ -42,6 +42,8 @@ def _of_session(state: State) -> Iterator[str]:
     how += f" with {counted(len(record['layers']), 'adapter')}" if record["layers"] else ""
     took = duration(sum(record["stages"].values()))
     yield f"The model {taught} from {counted(record['images'], 'image')}, {how} ({took})."
+    if (expected := record.get("expected_accuracy")) is not None:
+        yield f"Expect about {expected:.0f}% of new images of these classes to be labelled correctly."
     if check := record.get("check"):
         old = len(state.classes) - len(record["new_classes"])
         yield (

@@ -87,7 +87,7 @@ def sweep(
     """Run every combination of some settings from one base session, and compare the runs.
 
     Example:
-        ckpd sweep demo --vary adapt.method=ckpd,lora,freeze --vary seed=0,1,2
+        ckpd sweep demo --vary adapt.method=contrast,lora,freeze --vary seed=0,1,2
     """
     from ckpd_fast import runtime
     from ckpd_fast.config.loading import parse_value

@@ -40,9 +40,6 @@ _NO_MEANS = Idle("session.means is 0", lambda c, g: not g.means)
 _NO_DROPPING = Idle("base.drop_patches is 0", lambda c, g: not g.drop_patches)
 _NO_ADAPTERS = Idle("this adapt.method has no adapters", lambda c, g: g.method in ("freeze", "full"))
 _NAMED = Idle("adapt.select names the layers", lambda c, g: not isinstance(g.select, str))
-_NOT_OURS = Idle(
-    "it applies to the methods ckpd, kpd and contrast", lambda c, g: g.method not in ("ckpd", "kpd", "contrast")
-)
 
 T = TypeVar("T")
 Training = Annotated[T, _NO_STEPS, _FROZEN]
@@ -142,7 +139,6 @@ class BackboneSettings(Settings):
 
 class Schedule(Settings):
     epochs: Annotated[float, Field(ge=0, le=limits.EPOCHS)] = 0
-    steps: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     batch: Training[Annotated[int, Field(gt=0, le=limits.BATCH)]] = 32
     optimizer: Training[Literal["sgd", "adamw"]] = "sgd"
     lr: Annotated[
@@ -163,6 +159,11 @@ class Schedule(Settings):
 
 
 class BaseSchedule(Schedule):
+    steps: Annotated[int, Field(ge=0, le=limits.STEPS)] | Literal["auto"] = 0
+    minutes: Annotated[
+        Annotated[float, Field(gt=0, le=limits.STEPS)] | None,
+        Idle("neither base.steps nor backbone.name is auto", lambda c, g: "auto" not in (g.steps, c.backbone.name)),
+    ] = None
     blocks: Training[NonNegativeInt] = 1
     seed: Annotated[int, Field(ge=0)] | None = None
     remember: PositiveInt | None = None
@@ -195,6 +196,7 @@ class BaseSchedule(Schedule):
 
 
 class SessionSchedule(Schedule):
+    steps: Annotated[int, Field(ge=0, le=limits.STEPS)] = 0
     means: Training[Rows] = 0
     base_weight: Annotated[Repeats, _NO_MEANS] = 1
     novel_weight: Annotated[Repeats, _NO_MEANS] = 1
@@ -202,10 +204,7 @@ class SessionSchedule(Schedule):
     nearest: Annotated[Training[Share], _ETF, Idle("session.replay is not set", lambda c, g: not g.replay)] = 0.0
     distill: Annotated[NonNegativeFloat, _NO_STEPS, _FIXED_BACKBONE] = 0.0
     whiten: Annotated[NonNegativeFloat, _ETF] = 0.0
-    margin: Annotated[float | None, _ETF] = None
-    worst_margin: Annotated[
-        float | None, _ETF, Idle("with session.margin=none, every session trains", lambda c, g: g.margin is None)
-    ] = None
+    margin: Annotated[Literal["auto"] | None, _ETF] = None
     full_memory: Annotated[PositiveInt, _NO_STEPS, _FIXED_BACKBONE] = 1
     exemplars: PositiveInt = 1
     exemplars_mb: Annotated[
@@ -226,8 +225,7 @@ class AdaptSettings(Settings):
     blocks: Annotated[
         PositiveInt | None, _NO_ADAPTERS, _NAMED, Idle("adapt.layers names the candidates", lambda c, g: g.layers)
     ] = None
-    contrast: Annotated[bool, _NOT_OURS] = False
-    fixed_a: Annotated[bool, _NOT_OURS] = False
+    fixed_a: Adapting[bool | None] = None
 
 
 class RuntimeSettings(Settings):

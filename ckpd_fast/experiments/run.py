@@ -210,6 +210,6 @@ def _record(state: State, evaluation: Evaluation, reporter: Reporter) -> dict[st
         "stages": stages,
         "scored_images": evaluation.images,
         **{key: learned[key] for key in ("new_classes", "images", "digest", "steps", "layers", "ranks", "scores")},
-        "margin": learned.get("margin"),
+        "kept": learned.get("kept"),
         "per_class": evaluation.per_class,
     }

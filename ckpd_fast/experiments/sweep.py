@@ -61,7 +61,7 @@ def sweep(
             run(base, bases[key], resume=resume, overwrite=overwrite, callback=callback)
         results = run(varied, out / name, resume=resume, overwrite=overwrite, base_run=bases[key], callback=callback)
         outcomes.append(runtime.on_leader(partial(_outcome, results, out / name / "model")))
-        trained |= any(session["steps"] for session in results["sessions"][1:])
+        trained |= any(session["steps"] and session.get("kept") != 0 for session in results["sessions"][1:])
         yield out / name
     for key in effective:
         # Runs that differ in this setting alone have the same name without it.
@@ -69,7 +69,7 @@ def sweep(
         if len(set(zip(others, outcomes, strict=True))) == len(set(others)):
             hint = ""
             if key.startswith(("adapt.", "session.")) and not trained:
-                hint = ". No later session trained; with session.margin=none, even classes that are told apart do"
+                hint = ". No later session changed the backbone; with session.margin=none, each one does"
             warnings.warn(f"--vary {key} had no effect: its values gave the same model and scores{hint}", stacklevel=2)
 
 

@@ -127,6 +127,16 @@ def doubt(state: State) -> str | None:
     return f"{'; '.join(reasons)}. {remedy}" if reasons else None
 
 
+def discount(scores: Tensor, fit: Fit) -> float:
+    """The factor under which the scores of images that the model was fitted to give the probabilities of new ones.
+
+    The whitening has absorbed what sets such images apart from their class, which raises their scores for similar
+    classes as well as for their own. The ratio undoes that, and its power allows for the wider scatter of new images.
+    """
+    best = float(scores.amax(1).mean())
+    return (fit.typical / best) ** 1.5 if 0 < fit.typical < best else 1.0
+
+
 def class_offsets(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """How far each class's threshold should lie from its session's, and the offset that each of these images meets.
 

@@ -22,7 +22,7 @@ _LIFT = 1.0
 
 
 def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
-    """`after` with the confidence of every session brought up to date, and `confusable` in its last record."""
+    """`after` with the confidence of every session brought up to date, and its forecasts in its last record."""
     # With one or two classes a head has no centre yet, and its scores change too much for a fit to follow them.
     outgrown = len(before.classes) < min(_SETTLED, len(after.classes))
     fits: list[Fit | None] = [None] * len(after.history) if outgrown else [*carried_over(before, after), None]
@@ -40,6 +40,8 @@ def reviewed(before: State, after: State, unseen: Unseen | None) -> State:
         fits = [fit or replace(newest, offsets={}) for fit in fits]
     after = confidence.with_fits(after, fits)
     after.history[-1]["confusable"] = _confusable(after, fits, unseen)
+    right = (unseen.scores.argmax(1) == unseen.labels)[unseen.trusted] if unseen else None
+    after.history[-1]["expected_accuracy"] = None if right is None else 100 * int(right.sum()) / len(right)
     return after
 
 
@@ -125,7 +127,5 @@ def _evidence(
         found = from_memory.remembered_scores(state, wanted.nonzero()[part, 0].to(state.device))
         for session in sessions[found[1].cpu()].unique().tolist():
             scores, labels = (x.cpu()[sessions[found[1].cpu()] == session] for x in found)
-            if fit := fits[session]:
-                # Stored samples score their own class too highly, by as much as their best score is above the usual.
-                scores[torch.arange(len(labels)), labels] -= (scores.amax(1).mean() - fit.typical).clamp(min=0)
-            yield scores, labels, fit
+            fit = fits[session]
+            yield scores * confidence.discount(scores, fit) if fit else scores, labels, fit

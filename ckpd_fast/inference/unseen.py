@@ -20,7 +20,7 @@ from ckpd_fast.models.heads import Head
 from ckpd_fast.seeds import generator
 from ckpd_fast.state import State
 
-_FOLDS = 5
+FOLDS = 5
 # Fewer held-out images say less than the estimate from all of them, and more add little.
 _FEWEST_HELD, _MOST_HELD = 100, 300
 # The drift takes a solve of (rows, rows), and the scores take (rows, classes) numbers.
@@ -86,7 +86,7 @@ def cross_validated(
     drifted = None if held.any() else before
     eligible = torch.isin(images, drifted[0]) if drifted else torch.ones_like(held)
     rows = _chosen_rows(labels, eligible if drifted else held, max(_MOST_HELD, min(_ROWS, _SCORES // classes)))
-    folds = _folds(_groups(features, labels, rows), labels)
+    folds = folds_of(features, labels, rows)
     rows = rows[eligible[rows]]
     queries = features[rows]
     if drifted:
@@ -156,13 +156,17 @@ def _by_chance(features: Tensor, labels: Tensor) -> float:
     return float((1 - cosines.quantile(1 - _SELDOM)).clamp(min=0).sqrt()) if len(cosines) else 1.0
 
 
-def _folds(groups: Tensor, labels: Tensor) -> Tensor:
-    """Each image's fold, which its whole group shares. It is −1 where leaving the group out would empty the class."""
+def folds_of(features: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+    """Each image's fold, which alike images share. It is −1 where leaving those out would empty the class.
+
+    The images `rows` are grouped, and each other one joins the nearest of them.
+    """
+    groups = _groups(features, labels, rows)
     numbers, place = groups.unique(return_inverse=True)
     owners = torch.empty_like(numbers).scatter_(0, place, labels)
     spare = (numbers >= 0) & (owners[numbers >= 0].bincount(minlength=int(labels.max()) + 1)[owners] > 1)
     # Groups are numbered class by class, so dealing them out in turn spreads each class over the folds.
-    return torch.where(spare, spare.cumsum(0) % _FOLDS, -1)[place]
+    return torch.where(spare, spare.cumsum(0) % FOLDS, -1)[place]
 
 
 def _moved_as_the_others(before: Tensor, after: Tensor, folds: Tensor) -> Tensor:

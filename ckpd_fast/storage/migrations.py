@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 Tree = dict[str, Any]
 
 # Settings that no longer exist, with their defaults. They shaped training alone, so no stored score depends on them.
-_RETIRED = {"etf.balance": False, "base.focus": 1.0, "base.focus_after": 0.0}
+_RETIRED: Tree = {"etf.balance": False, "base.focus": 1.0, "base.focus_after": 0.0}
+_RETIRED |= {"session.worst_margin": None, "adapt.contrast": False}
 _SCHEDULE = "epochs steps batch optimizer lr backbone_lr momentum weight_decay warmup clip"
 _SETTINGS_OF_0_1 = {
     "": "seed head",
@@ -47,23 +48,39 @@ _SETTINGS_OF_0_1 = {
 def config(stored: Tree) -> Tree:
     """The settings in a model, a run's results or a checkpoint. One that they lack has its default."""
     flat = {key: value for key, value in flatten(stored).items() if key not in _RETIRED}
+    if isinstance(flat.get("session.margin"), int | float):
+        # A threshold decided which sessions train, and a lower rate protected a small memory. Evidence does both now.
+        flat |= {"session.margin": "auto", "session.full_memory": 1}
+    if "contrast" in stored.get("adapt", {}):
+        # The two settings turned the paper's split into the contrast method, and other methods ignored them.
+        if flat["adapt.method"] not in ("ckpd", "kpd", "contrast"):
+            flat["adapt.fixed_a"] = None
+        else:
+            flat["adapt.method"] = "contrast" if stored["adapt"]["contrast"] else flat["adapt.method"]
+            usual = flat["adapt.fixed_a"] == (flat["adapt.method"] == "contrast")
+            flat["adapt.fixed_a"] = None if usual else flat["adapt.fixed_a"]
     # A huge number could stand for "until `max_epochs` or `stop_loss` ends it".
     for name, limit in (("steps", limits.STEPS), ("epochs", limits.EPOCHS)):
-        flat |= {key: limit for key in (f"base.{name}", f"session.{name}") if flat.get(key, 0) > limit}
+        flat |= {
+            key: limit
+            for key in (f"base.{name}", f"session.{name}")
+            if flat.get(key, 0) != "auto" and flat.get(key, 0) > limit
+        }
     return nest(flat)
 
 
 def manifest(stored: Tree) -> Tree:
     """It keeps its `format_version`, which says where the training images lie."""
+    sessions = [
+        {"familiar": bool(record["steps"]) != bool(index)} | record for index, record in enumerate(stored["sessions"])
+    ]
     if stored["format_version"] != 1:
-        return stored
+        return stored | {"config": config(stored["config"]), "sessions": sessions}
     # A model keeps the preprocessing that it was taught with.
     backbone = {"levels": None, "grey_backdrop": False} | stored["backbone"]
-    sessions = [
-        {"extended_classes": [], "confusable": [], "frozen_stages": 0} | record for record in stored["sessions"]
-    ]
+    sessions = [{"extended_classes": [], "confusable": [], "frozen_stages": 0} | record for record in sessions]
     changes = {"backbone": backbone, "sessions": sessions, "config": config(stored["config"])}
-    return stored | changes | {"images": None, "previous": None}
+    return stored | changes | {"images": None, "previous": None, "released_config": stored["config"]}
 
 
 def image_counts(version: Tree, weights: Path) -> tuple[list[int], int]:
@@ -98,9 +115,20 @@ def base_recipes(today: Tree, defaults: Tree, preset: str | None, given: Tree) -
     """
     groups = ("head", "backbone", "etf", "prototype", "rival", "base")
     start = merge(today | {group: defaults[group] for group in groups}, nest(_RETIRED | {"backbone.crop": None}))
-    released = json.loads(Path(__file__).with_name("released_presets.json").read_bytes())
-    for settings in [entry["settings"] for entry in released if preset in entry["presets"]] or [{}]:
+    for settings in [entry["settings"] for entry in _released_presets() if preset in entry["presets"]] or [{}]:
         yield merge(start, nest(settings | given))
+
+
+def later_recipes(today: Tree, released: Tree | None, given: Tree) -> Iterator[Tree]:
+    """What a later session's settings were: those that its model was `released` with, or those of `--recipe`."""
+    yield merge(released or today, nest(given))
+    for entry in _released_presets():
+        if any(key.startswith("session.") for key in entry["settings"]):
+            yield merge(today, nest(entry["settings"] | given))
+
+
+def _released_presets() -> list[Tree]:
+    return json.loads(Path(__file__).with_name("released_presets.json").read_bytes())
 
 
 def session_name(recipe: Tree, defaults: Tree, parent: str | None, digest: str, lent: str | None) -> str:
@@ -110,7 +138,7 @@ def session_name(recipe: Tree, defaults: Tree, parent: str | None, digest: str, 
     else:
         start = recipe["seed"] if recipe["base"]["seed"] is None else recipe["base"]["seed"]
         groups = "head backbone etf prototype rival base"
-    usual = flatten(defaults) | _RETIRED
+    usual = flatten(defaults) | _RETIRED | {"adapt.fixed_a": False}
     named = {
         key: value
         for key, value in flatten({group: recipe[group] for group in groups.split()}).items()

@@ -110,4 +110,6 @@ def build(version: Version, tensors: dict[str, Tensor], folder: Path, scoring_on
     # The factors are already merged in. If the library has cut their layers differently since, `kpd` decomposes anew.
     factors = {own.get(backbone.stable_name(name), ""): pair for name, pair in pairs.items()}
     carried = Plan({}, list(factors), factors) if factors and "" not in factors else None
-    return State(config, classifier.requires_grad_(False).eval(), version["sessions"], carried)
+    return State(
+        config, classifier.requires_grad_(False).eval(), version["sessions"], carried, version.get("released_config")
+    )

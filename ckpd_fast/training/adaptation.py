@@ -14,6 +14,7 @@ from ckpd_fast.adapt import METHODS, find_layers, match
 from ckpd_fast.config.schema import AdaptSettings, Config
 from ckpd_fast.models import Backbone
 from ckpd_fast.training import memory
+from ckpd_fast.training.evidence import Verdict
 from ckpd_fast.training.views import Views
 
 # The library's own model is the backbone's child `net`. Users name layers as that library does.
@@ -32,8 +33,8 @@ class Outcome(NamedTuple):
     """The adapters as they started."""
     trained: adapt.Plan | None = None
     """And as they were merged."""
-    margin: float | None = None
-    worst_margin: float | None = None
+    verdict: Verdict | None = None
+    """If the session judged its update."""
     held_out: Tensor | None = None
     """The numbers of the session's images that were in no batch."""
 
@@ -106,11 +107,11 @@ def check_adaptable(backbone: Backbone, settings: AdaptSettings) -> None:
 
 
 def open_backbone(
-    backbone: Backbone, config: Config, carried: adapt.Plan | None, views: Views, old: Tensor, seed: int
+    backbone: Backbone, config: Config, carried: adapt.Plan | None, views: Views, old: Tensor, new: Tensor, seed: int
 ) -> adapt.Plan | None:
     """Make the method's part of the backbone trainable. Returns the plan of the adapters, if it has any.
 
-    `old` are the items that calibration takes for the old classes.
+    `old` and `new` are the items that calibration takes for the old classes and for the session's.
     """
     settings = config.adapt
     method = METHODS.find("adapt.method", settings.method)
@@ -118,9 +119,9 @@ def open_backbone(
         backbone.unfreeze(len(backbone.blocks))
     if not method.adapters:
         return None
-    plan = carried if method.once and carried else _plan(backbone, config, views, old, seed)
+    plan = carried if method.once and carried else _plan(backbone, config, views, old, new, seed)
     adapt.inject(backbone, plan, dropout=settings.dropout, train=[])
-    if method.contrasts and settings.fixed_a:
+    if method.needs_new if settings.fixed_a is None else settings.fixed_a:
         for a in adapt.adapter_parameters(backbone)[1::2]:
             a.requires_grad_(False)
     return plan
@@ -173,13 +174,12 @@ def _calibrate(
         )
 
 
-def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, seed: int) -> adapt.Plan:
+def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, new: Tensor, seed: int) -> adapt.Plan:
     s, reporter, distributed = config.adapt, views.reporter, runtime.world_size() > 1
-    method = "contrast" if s.contrast and METHODS.find("adapt.method", s.method).contrasts else s.method
-    layers, new = _candidates(backbone, s), None
+    method, layers, fresh = s.method, _candidates(backbone, s), None
     stats = _calibrate(backbone, config, views, old, layers, method, s.scaling)
     if METHODS.find("adapt.method", method).needs_new:
-        new = _calibrate(backbone, config, views, memory.sample(views, views.new), layers, method, s.scaling)
+        fresh = _calibrate(backbone, config, views, new, layers, method, s.scaling)
     with reporter.stage("decompose"):
         return adapt.decompose(
             backbone,
@@ -192,5 +192,5 @@ def _plan(backbone: Backbone, config: Config, views: Views, old: Tensor, seed: i
             damping=s.damping,
             seed=seed,
             distributed=distributed,
-            new=new,
+            new=fresh,
         )

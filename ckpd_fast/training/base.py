@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ckpd_fast import adapt
-from ckpd_fast.config.schema import BaseSchedule, Config
+from ckpd_fast import adapt, budget
+from ckpd_fast.config.schema import AugmentSettings, BaseSchedule, Config
 from ckpd_fast.data.pixels import Images
 from ckpd_fast.events import Reporter
+from ckpd_fast.models import Backbone
 from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.storage.checkpoint import Checkpoint
@@ -20,7 +21,8 @@ from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
 
 _CALIBRATION_TOKENS = 3072
-_FOR_CONFIDENCE = 192
+# For `steps = "auto"`.
+_ENOUGH_STEPS, _MOST_PASSES = 360, 20
 
 
 def run(
@@ -34,14 +36,14 @@ def run(
     """Teach a classifier its first classes, in place. The images `held_out` are remembered, but not trained on."""
     schedule, backbone, head = config.base, classifier.backbone, classifier.head
     seed = derive_seed(config.base_seed, 0)
+    trained = torch.arange(len(images))
+    trained = trained[~torch.isin(trained, held_out)]
+    schedule, steps = _planned(schedule, backbone, images.labels[trained].bincount().tolist())
     views = Views(classifier, images, None, schedule.augment, config.runtime, seed, reporter)
     lesson = memory.Lesson(classifier, views)
     with seeded(seed, "head", device=backbone.device):
         classifier.grow(len(images.labels.unique()))
-
-    trained = views.new[~torch.isin(views.new, held_out)]
-    schedule = _widened(schedule, len(trained))
-    steps = _count_steps(schedule, len(trained)) if memory.has_rivals(head) else 0
+    steps = steps if memory.has_rivals(head) else 0
 
     # Calibrate, decompose and inject.
     plan = None
@@ -59,7 +61,7 @@ def run(
         thins_first = thinning and (not schedule.augment.fixed_views or uses * thinning.kept < thinning.patches)
         views.freeze(min(frozen_stages, 1) if thins_first else frozen_stages)
         # With no held-out images, confidence is estimated from those whose features are known before training.
-        wanted = math.ceil(_FOR_CONFIDENCE / head.classes) if schedule.hold_out and not len(held_out) else 0
+        wanted = math.ceil(budget.FOR_CONFIDENCE / head.classes) if schedule.hold_out and not len(held_out) else 0
         lesson.start(memory.sample(views, trained, max(schedule.start_images, wanted)))
         batches = Batches(views, trained, schedule.batch, seed, thinning=thinning)
         if schedule.augment.fixed_views and views.start > 1:
@@ -73,22 +75,30 @@ def run(
     return Outcome(fitted, steps if groups else 0, frozen_stages, plan, held_out=held_out)
 
 
-def _widened(schedule: BaseSchedule, images: int) -> BaseSchedule:
-    """Images enough for more than `steps` steps go into larger batches first, which cost less for each image.
+def _planned(schedule: BaseSchedule, backbone: Backbone, sizes: list[int]) -> tuple[BaseSchedule, int]:
+    """The schedule for classes of these sizes, and its steps.
 
-    Adam's rates grow with the square root of the batch, and SGD's in proportion to it.
+    Images enough for more than `steps` steps go into larger batches first, which cost less for each image. Adam's
+    rates grow with the square root of the batch, and SGD's in proportion to it.
     """
-    fitting = int(schedule.epochs * images) // max(schedule.steps, 1) // 2 * 2
-    if (batch := min(schedule.max_batch or 0, fitting)) <= schedule.batch:
-        return schedule
-    gain = (batch / schedule.batch) ** (0.5 if schedule.optimizer == "adamw" else 1)
-    rates = {"lr": gain * schedule.lr, "backbone_lr": gain * schedule.backbone_lr}
-    return schedule.model_copy(update={"batch": batch, **rates})
-
-
-def _count_steps(schedule: BaseSchedule, images: int) -> int:
-    steps = loop.count_steps(schedule, images)
-    return min(steps, math.ceil(schedule.max_epochs * images / schedule.batch)) if schedule.max_epochs else steps
+    images, rows = sum(sizes), schedule.epochs * sum(sizes)
+    if schedule.steps == "auto":
+        rows = max(
+            rows, min(budget.training_images(schedule, backbone, sizes), (schedule.max_epochs or _MOST_PASSES) * images)
+        )
+        fewest, batch = 0, min(schedule.max_batch or 2 * schedule.batch, int(rows) // _ENOUGH_STEPS // 2 * 2)
+        if rows < 2 * images:
+            # Augmentation keeps images from being learned by heart, which takes more passes than these.
+            schedule = schedule.model_copy(update={"augment": AugmentSettings()})
+    else:
+        fewest, batch = schedule.steps, min(schedule.max_batch or 0, int(rows) // max(schedule.steps, 1) // 2 * 2)
+    if batch > schedule.batch:
+        gain = (batch / schedule.batch) ** (0.5 if schedule.optimizer == "adamw" else 1)
+        rates = {"lr": gain * schedule.lr, "backbone_lr": gain * schedule.backbone_lr}
+        schedule = schedule.model_copy(update={"batch": batch, **rates})
+    return schedule, math.ceil(
+        min(max(fewest, rows / schedule.batch), (schedule.max_epochs or math.inf) * images / schedule.batch)
+    )
 
 
 def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None:
@@ -96,8 +106,7 @@ def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None
     backbone, patches = classifier.backbone, classifier.backbone.grid**2
     if not (schedule.drop_patches and schedule.blocks and classifier.head.uses_means) or not backbone.drops_patches:
         return None
-    kept = min(round((1 - schedule.drop_patches) * patches), schedule.max_patches or patches)
-    return Thinning(patches, max(1, kept), schedule.drop_until)
+    return Thinning(patches, budget.kept_patches(schedule, patches), schedule.drop_until)
 
 
 def _remembered(views: Views, limit: int | None, held_out: Tensor, seed: int) -> Tensor:

@@ -1,11 +1,9 @@
-"""An incremental session, in the order that it runs: judge, calibrate, decompose, inject, train, merge, remember.
+"""An incremental session, in the order that it runs: calibrate, decompose, inject, train, judge, merge, remember.
 
 The protocol is strict: a session sees its own images and the memory, and nothing else.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,7 +16,7 @@ from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.seeds import derive_seed, seeded
 from ckpd_fast.state import State
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import intake, loop, memory
+from ckpd_fast.training import evidence, intake, loop, memory
 from ckpd_fast.training.adaptation import Outcome, first_stage, open_backbone
 from ckpd_fast.training.batches import Batches, Rehearsal, StoredMeans
 from ckpd_fast.training.objective import Anchors, Objective
@@ -55,60 +53,77 @@ def run(
     with seeded(seed, "head", device=backbone.device):
         classifier.grow(int((images.labels.unique() >= old).sum()))
 
-    # Judge: classes that the model already tells apart get no training.
-    margin, worst_margin, separated = _judge(classifier, views, sample, schedule)
-    shuffled = views.new if schedule.replay is not None else torch.cat([views.new, views.exemplars])
-    steps = loop.count_steps(schedule, len(shuffled)) if memory.has_rivals(head) and not separated else 0
+    # Judge whether an update is worth trying.
+    plain, trial, verdict = None, None, None
+    if schedule.margin and head.uses_means:
+        views.cache(views.new)
+        plain = views.features(views.new, "judge")
+        if evidence.is_familiar(before, plain[sample], views.labels(sample), len(images)):
+            verdict = evidence.FAMILIAR
+        else:
+            trial = evidence.Trial(before, views, lesson, plain, sample)
+            verdict = trial.obstacle()
     # Where the head learns from the scatter of the session's images, it gets more views of a sample of them.
-    count = schedule.augment.fixed_views if schedule.whiten and head.uses_means and not separated else 1
-    if separated:
-        reporter.note("No training was done: these classes are already as far apart as session.margin asks.")
+    count = schedule.augment.fixed_views if schedule.whiten and head.uses_means else 1
+    if verdict in (evidence.FAMILIAR, evidence.SEPARATED):
         # With no augmented views, down-weight the covariance update.
-        lesson.whiten /= max(schedule.augment.fixed_views, 1)
+        count, lesson.whiten = 1, lesson.whiten / max(schedule.augment.fixed_views, 1)
+    rows = len(views.new) + (len(views.exemplars) if schedule.replay is None else 0)
+    steps = (
+        max(schedule.steps, math.ceil(schedule.epochs * rows / schedule.batch))
+        if memory.has_rivals(head) and not verdict
+        else 0
+    )
 
     # Calibrate, decompose and inject.
-    plan = None
+    plan, usable = None, sample[~torch.isin(sample, trial.held_out)] if trial else sample
     if steps and schedule.backbone_lr:
         plan = open_backbone(
-            backbone, config, before.carried, views, _calibrated(views, config, backbone.grid, old), seed
+            backbone, config, before.carried, views, _calibrated(views, config, backbone.grid, old), usable, seed
         )
     groups = parameter_groups(classifier, schedule) if steps else []
     frozen_stages = backbone.frozen_stages()
 
-    # Train and merge.
+    # Train, judge the update, and merge.
     if groups:
         views.freeze(frozen_stages)
-        lesson.start(views.items(sample, range(2 if count > 1 else 1)))
-        batches = _batches(classifier, views, shuffled, schedule, old, seed)
-        distill = schedule.distill if frozen_stages < backbone.stages else 0
-        anchors = _prepare(views, batches, steps, distill)
+        lesson.start(
+            views.items(usable, range(2 if count > 1 and not trial else 1)), None if plain is None else plain[usable]
+        )
+        if plain is not None:
+            lesson.before = sample, plain[sample]
+        update = evidence.Update([parameter for group in groups for parameter in group["params"]])
+        batches = _batches(classifier, views, schedule, old, seed, trial)
+        anchors = Anchors(schedule.distill) if schedule.distill and frozen_stages < backbone.stages else None
         objective = Objective(classifier, views, schedule.losses, anchors=anchors)
-        witnesses = _witnesses(views, len(lent or ())) if head.uses_means else sample[:0]
-        with _following(lesson, views, witnesses):
-            steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
+        first = math.ceil(evidence.FIRST_STEPS * steps) if trial else steps
+        _prepare(views, batches.items(first), anchors)
+
+        def goes_on(resumed: bool) -> bool:
+            nonlocal verdict
+            if trial and not resumed and not trial.may_gain():
+                verdict = evidence.NO_GAIN
+                return False
+            with update.scaled(0.0):
+                _prepare(views, batches.items(steps), anchors)
+            return True
+
+        steps = loop.train(
+            objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint, loop.Pause(first, goes_on)
+        )
+        if trial:
+            verdict = verdict or trial.verdict(update)
+            update.keep(verdict.kept)
+        if head.uses_means and (not verdict or verdict.kept):
+            _follow(lesson, views, _witnesses(views, len(lent or ())), update)
     trained = adapt.merge(backbone)
+    if verdict and not verdict.kept:
+        plan, trained, frozen_stages = None, None, backbone.stages
 
     # Remember.
-    fitted = lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]))
-    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, trained, margin, worst_margin)
-
-
-def _judge(
-    classifier: Classifier, views: Views, sample: Tensor, schedule: SessionSchedule
-) -> tuple[float | None, float | None, bool]:
-    """The session's mean margin and its worst, and whether they reach those that are set."""
-    head, stored = classifier.head, classifier.memory
-    if schedule.margin is None or not head.uses_means:
-        return None, None, False
-    views.cache(sample)
-    features, labels = views.features(sample, "judge"), views.labels(sample).to(stored.owners.device)
-    margin, worst = head.margin(features, labels), None
-    if schedule.worst_margin is not None:
-        # A single exemplar is too little to train a look-alike against, so such a class does not count.
-        counted = (views.labels(views.exemplars).bincount() > 1).to(stored.owners.device)[stored.owners]
-        worst = head.worst_margin(features, labels, stored.samples[counted], stored.owners[counted])
-    close = worst is not None and schedule.worst_margin is not None and worst < schedule.worst_margin
-    return margin, worst, margin is not None and margin >= schedule.margin and not close
+    known = plain if frozen_stages == backbone.stages else None
+    fitted = lesson.finish(torch.cat([views.new, views.items(sample, range(1, count))]), known)
+    return Outcome(fitted, steps if groups else 0, frozen_stages, plan, trained, verdict)
 
 
 def _witnesses(views: Views, lent: int) -> Tensor:
@@ -121,41 +136,40 @@ def _witnesses(views: Views, lent: int) -> Tensor:
 
 def _calibrated(views: Views, config: Config, grid: int, old: int) -> Tensor:
     """An exemplar of each old class. Too few would leave directions that those classes do use looking unused."""
-    wanted = math.ceil(_CALIBRATION_TOKENS / (old * grid**2)) if config.adapt.contrast else 1
+    needs_new = adapt.METHODS.find("adapt.method", config.adapt.method).needs_new
+    wanted = math.ceil(_CALIBRATION_TOKENS / (old * grid**2)) if needs_new else 1
     images = views.exemplars[memory.first_of_each_class(views.labels(views.exemplars), wanted)]
     return views.items(images, range(max(1, min(math.ceil(wanted * old / len(images)), views.settings.fixed_views))))
 
 
-@contextmanager
-def _following(lesson: memory.Lesson, views: Views, witnesses: Tensor) -> Iterator[None]:
-    """Correct the old classes' statistics by how far the block moves these images of theirs."""
-    if not len(witnesses):
-        yield
-        return
-    views.cache(witnesses)
-    before = views.features(witnesses, "replay")
-    yield
-    lesson.follow(views.labels(witnesses), views.features(witnesses, "remember") - before)
+def _follow(lesson: memory.Lesson, views: Views, witnesses: Tensor, update: evidence.Update) -> None:
+    """Correct the old classes' statistics by how far the update moves these images of theirs."""
+    if len(witnesses):
+        views.cache(witnesses)
+        with update.scaled(0.0):
+            before = views.features(witnesses, "replay")
+        lesson.follow(views.labels(witnesses), views.features(witnesses, "remember") - before)
 
 
 def _batches(
-    classifier: Classifier, views: Views, shuffled: Tensor, schedule: SessionSchedule, old: int, seed: int
+    classifier: Classifier, views: Views, schedule: SessionSchedule, old: int, seed: int, trial: evidence.Trial | None
 ) -> Batches:
     is_base = torch.arange(old) < classifier.head.base_classes
     pool = torch.repeat_interleave(torch.where(is_base, schedule.base_weight, schedule.novel_weight))
-    rehearsal = None
+    odds = memory.rehearsal_odds(classifier, views.labels(views.new).unique(), old, schedule.nearest)
+    held_out = torch.cat([trial.held_out, trial.spare_exemplars(odds)]) if trial else views.new[:0]
+    shuffled, rehearsal = views.new if schedule.replay is not None else torch.cat([views.new, views.exemplars]), None
     if schedule.replay:
-        odds = memory.rehearsal_odds(classifier, views.labels(views.new).unique(), old, schedule.nearest)
-        owners = views.labels(views.exemplars)
-        rehearsal = Rehearsal(schedule.replay, (odds / owners.bincount())[owners])
+        owners, usable = views.labels(views.exemplars), ~torch.isin(views.exemplars, held_out)
+        each = odds / owners[usable].bincount(minlength=old).clamp(min=1)
+        rehearsal = Rehearsal(schedule.replay, each[owners] * usable)
+    shuffled = shuffled[~torch.isin(shuffled, held_out)]
     return Batches(views, shuffled, schedule.batch, seed, StoredMeans(schedule.means, pool), rehearsal)
 
 
-def _prepare(views: Views, batches: Batches, steps: int, distill: float) -> Anchors | None:
-    """Run the frozen stages once on all that the steps will use, and note the features that distillation holds."""
-    if not (distill or (views.settings.fixed_views and views.start)):
-        return None
-    used = batches.items(steps)
-    held = used[views.is_exemplar(used)]
+def _prepare(views: Views, used: Tensor, anchors: Anchors | None) -> None:
+    """Run the frozen stages once on the items that steps will use, and note the features that distillation holds."""
+    held = used[views.is_exemplar(used)] if anchors else used[:0]
     views.cache(used if views.settings.fixed_views else held)
-    return Anchors(held, views.features(held, "replay"), distill) if distill and len(held) else None
+    if anchors and len(missing := anchors.lacking(held)):
+        anchors.add(missing, views.features(missing, "replay"))

@@ -2,9 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +25,11 @@ _GPU_REPORT_STEPS = 25
 _WINDOW = 10
 
 
-def count_steps(schedule: Schedule, images: int) -> int:
-    return max(schedule.steps, math.ceil(schedule.epochs * images / schedule.batch))
+class Pause(NamedTuple):
+    """Before this step, training asks whether to go on. It says whether it has resumed from beyond that point."""
+
+    step: int
+    goes_on: Callable[[bool], bool]
 
 
 class Pace:
@@ -76,6 +80,7 @@ def train(
     seed: int,
     reporter: Reporter,
     checkpoint: Checkpoint | None,
+    pause: Pause | None = None,
 ) -> int:
     """Take at most `steps` steps, and return how many.
 
@@ -94,9 +99,11 @@ def train(
         for step in range(first, steps):
             if step >= pace.steps:
                 break
+            if pause and step == max(first, pause.step) and _finite(stepper) and not pause.goes_on(step > pause.step):
+                return step
             with seeded(seed, "dropout", step, runtime.rank(), device=device) if draws else nullcontext():
                 losses.append(stepper(batches.at(step, pace.progress(step)), pace.lr_scale(step)))
-            if (step + 1) % report_steps and step + 1 < pace.steps:
+            if (step + 1) % report_steps and step + 1 < pace.steps and not (pause and step + 1 == pause.step):
                 continue
             for done, loss in enumerate(runtime.add_up(torch.stack(losses)).tolist(), step + 2 - len(losses)):
                 if not math.isfinite(loss):

@@ -80,16 +80,17 @@ class Lesson:
         """The scatter of one of the session's classes counts as that of `whiten` old ones."""
         self._classifier, self._views, self.whiten = classifier, views, whiten
         self._earlier, self._device = classifier.memory.statistics(), classifier.backbone.device
-        self._before: tuple[Tensor, Tensor] | None = None
+        self.before: tuple[Tensor, Tensor] | None = None
+        """As in `Fitted`."""
 
-    def start(self, items: Tensor) -> None:
-        """Give a head the class means that its training starts from, if it wants them."""
+    def start(self, items: Tensor, known: Tensor | None = None) -> None:
+        """Give a head the class means that its training starts from, if it wants them. `known` is as in `finish`."""
         head = self._classifier.head
         if (head.uses_means or head.fits_first) and self._views.settings.fixed_views:
             self._views.cache(items)
         if head.uses_means:
-            features, plain = self._views.features(items, "remember"), self._views.image(items) == items
-            self._before = items[plain], features[plain]
+            features, plain = self._features(items, known), self._views.image(items) == items
+            self.before = items[plain], features[plain]
             self._fit(items, features, last=False)
         elif head.fits_first:
             self._store(self._streamed(items, last=False))
@@ -102,13 +103,23 @@ class Lesson:
         self._earlier = self._earlier._replace(means=self._earlier.means + shifts[: len(self._earlier.means)])
         memory.means, memory.samples = memory.means + shifts, memory.samples + shifts[memory.owners]
 
-    def finish(self, items: Tensor) -> Fitted | None:
-        """Store the means of the session's classes over `items`, and fit the head to the whole memory."""
+    def head_for(self, items: Tensor, features: Tensor) -> Head:
+        """A copy of the head, as it would be if the session had only these images."""
+        head = copy.deepcopy(self._classifier.head)
+        with torch.no_grad():
+            head.fit(self._statistics(items, features, items, True))
+        return head
+
+    def finish(self, items: Tensor, known: Tensor | None = None) -> Fitted | None:
+        """Store the means of the session's classes over `items`, and fit the head to the whole memory.
+
+        `known` are the features of the first items, where they have been computed already.
+        """
         head, memory, views = self._classifier.head, self._classifier.memory, self._views
         if not head.uses_means:
             self._store(self._streamed(items, last=True))
             return None
-        features = views.features(items, "remember")
+        features = self._features(items, known)
         unfitted, labels, images = copy.deepcopy(head), views.labels(items), views.image(items)
         self._fit(items, features, last=True)
         sampled = spread_over_each_class(labels, max(2, min(_SAMPLES, _ALL_SAMPLES // head.classes)), 0)
@@ -120,7 +131,12 @@ class Lesson:
             return other
 
         plain = images == items
-        return Fitted(items[plain], features[plain], labels[plain], refit, self._before)
+        return Fitted(items[plain], features[plain], labels[plain], refit, self.before)
+
+    def _features(self, items: Tensor, known: Tensor | None) -> Tensor:
+        if known is None:
+            return self._views.features(items, "remember")
+        return torch.cat([known, self._views.features(items[len(known) :], "remember")])
 
     def _fit(self, items: Tensor, features: Tensor, last: bool) -> None:
         self._store(self._statistics(items, features, self._views.new, last))

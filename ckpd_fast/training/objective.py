@@ -18,9 +18,19 @@ from ckpd_fast.training.views import Views
 class Anchors:
     """Distillation: exemplars are held to the features that they had before the session."""
 
-    def __init__(self, items: Tensor, features: Tensor, weight: float) -> None:
-        """`features` are those of `items`, which ascend."""
-        self._items, self._features, self._weight = items, features.flatten(1), weight
+    def __init__(self, weight: float) -> None:
+        self._items, self._features, self._weight = torch.zeros(0, dtype=torch.int64), torch.zeros(0), weight
+
+    def lacking(self, items: Tensor) -> Tensor:
+        return items[~torch.isin(items, self._items)]
+
+    def add(self, items: Tensor, features: Tensor) -> None:
+        self._items, order = torch.cat([self._items, items]).sort()
+        self._features = torch.cat([self._features.to(features), features.flatten(1)])[upload(order, features.device)]
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(len(self._items))
 
     def of(self, items: Tensor) -> tuple[Tensor, Tensor]:
         """For each item, its earlier feature and the weight of keeping it: 0 for the session's own images."""
@@ -62,7 +72,7 @@ class Objective(nn.Module):
 
     def load(self, piece: Batch) -> Loaded:
         targets = Targets(*(upload(field, self._device) for field in piece.targets))
-        held = self._anchors.of(piece.items) if self._anchors else None
+        held = self._anchors.of(piece.items) if self._anchors and self._anchors.holds_any else None
         patches = None if piece.patches is None else upload(piece.patches, self._device)
         x = self._views.drawn_inputs(piece.items, piece.draws, piece.targets.shares[:, 0])
         return Loaded(x, upload(piece.means, self._device), targets, held, patches)

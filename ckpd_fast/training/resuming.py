@@ -92,10 +92,12 @@ def _migrate(path: Path, state: State, request: Request) -> dict[str, Any]:
 
 def _earlier_recipes(state: State) -> Iterator[tuple[dict[str, Any], State]]:
     config, today = state.config, state.config.model_dump()
-    if state.history:
-        yield today, state
-        return
     given = {key: value for key, value in flatten(today).items() if key in config.origin.given}
+    if state.history:
+        for recipe in migrations.later_recipes(today, state.released_config, given):
+            later = {group: migrations.config(recipe)[group] for group in _LATER}
+            yield recipe, replace(state, config=checked(today | later, config.name, config.origin))
+        return
     for recipe in migrations.base_recipes(today, Config().model_dump(), config.origin.preset, given):
         yield recipe, initial_state(checked(migrations.config(recipe), config.name, config.origin))
 
@@ -118,7 +120,8 @@ def is_finished(state: State, request: Request, digest: str, lent: str | None) -
     if record is not state.history[-1]:
         return False
     start = start_of(replace(state, history=state.history[:-1]), request, digest, lent)
-    if not start.base and record["id"] not in (start.identity, _earlier_name(state.config.model_dump(), start)):
+    # Earlier releases, whose records lack "kept", named their sessions by settings that have been migrated since.
+    if not start.base and "kept" in record and record["id"] != start.identity:
         raise ValueError("the model has already learned these images with other settings; there is nothing to resume")
     return True
 

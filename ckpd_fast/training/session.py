@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckpd_fast import adapt, runtime
+from ckpd_fast import adapt, budget, runtime
 from ckpd_fast.data.pixels import Images, decode_all
 from ckpd_fast.data.splits import in_class_order
 from ckpd_fast.events import Reporter
@@ -15,10 +15,10 @@ from ckpd_fast.inference import review, unseen
 from ckpd_fast.inference.check import MAX_DROP, Check
 from ckpd_fast.ops.selfcheck import guard
 from ckpd_fast.seeds import derive_seed
-from ckpd_fast.state import State, suited
+from ckpd_fast.state import State, chooses, suited
 from ckpd_fast.storage.checkpoint import Checkpoint
-from ckpd_fast.training import admission, base, incremental, intake, memory, resuming
-from ckpd_fast.training.adaptation import Outcome, layer_name
+from ckpd_fast.training import admission, base, evidence, incremental, intake, memory, resuming
+from ckpd_fast.training.adaptation import Outcome, first_stage, layer_name
 from ckpd_fast.training.request import Request
 
 
@@ -33,18 +33,17 @@ def run_session(state: State, request: Request) -> State:
     state = suited(resuming.with_stopped_recipe(state, request, reporter), request.samples)
     admission.check_recipe(state)
     guard(state.device, state.classifier.head.ops)
-    if state.config.backbone.image_size == "auto" and not state.history:
-        size = state.classifier.backbone.image_size
-        reporter.note(f"Images are scaled to {size} pixels a side, which suits their size (backbone.image_size).")
+    if chooses(state):
+        reporter.note(_choice(state))
 
     # Read the images.
     ordered = in_class_order(request.samples)
     state = intake.with_levels(state, ordered)
     classes = [*state.classes, *sorted(request.classes - set(state.classes))]
-    prepare, budget = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
+    prepare, room = state.classifier.backbone.preprocess, state.config.runtime.cache_mb << 20
     with runtime.failing_together(runtime.world_size() > 1):
-        images = decode_all(ordered, classes, prepare, budget, reporter)
-        lent = decode_all(request.rehearse, classes, prepare, budget, reporter) if request.rehearse else None
+        images = decode_all(ordered, classes, prepare, room, reporter)
+        lent = decode_all(request.rehearse, classes, prepare, room, reporter) if request.rehearse else None
     digests = images.digest, lent.digest if lent else None
     if resuming.is_finished(state, request, *digests):
         return state
@@ -76,6 +75,15 @@ def run_session(state: State, request: Request) -> State:
     return learned
 
 
+def _choice(state: State) -> str:
+    backbone = state.classifier.backbone
+    rate = float(f"{1 / budget.shape_of(backbone).forward():.2g}")
+    return (
+        f"The backbone is {backbone.spec.name} at {backbone.image_size} pixels a side. It predicts about {rate:,.0f} "
+        "images a second on two CPU cores. The setting base.minutes trades accuracy for time."
+    )
+
+
 def _learn(
     state: State,
     images: Images,
@@ -102,6 +110,7 @@ def _learn(
     memory.keep_exemplars(classifier.memory, images, len(state.classes), most, megabytes, seed)
     intake.keep_fingerprints(classifier.memory, images)
 
+    record = record | {"familiar": outcome.verdict == evidence.FAMILIAR if state.history else bool(outcome.steps)}
     record = record | {"confusable": [], "image_size": classifier.backbone.image_size}
     carries = adapt.METHODS.find("adapt.method", config.adapt.method).once
     learned = replace(
@@ -110,6 +119,8 @@ def _learn(
         history=[*state.history, record | _describe(outcome, classifier.backbone.stages)],
         carried=(outcome.trained or state.carried) if carries else None,
     )
+    if outcome.verdict and first_stage(classifier.backbone, config.adapt) < classifier.backbone.stages:
+        reporter.note(outcome.verdict.reason)
     with reporter.stage("confidence"):
         learned = review.reviewed(state, learned, _unseen(learned, images, outcome))
     learned.history[-1]["stages"] = dict(reporter.seconds)
@@ -129,8 +140,7 @@ def _unseen(learned: State, images: Images, outcome: Outcome) -> unseen.Unseen |
 def _describe(outcome: Outcome, stages: int) -> dict[str, Any]:
     plan = outcome.plan or adapt.Plan({}, [], {})
     return {
-        "margin": outcome.margin,
-        "worst_margin": outcome.worst_margin,
+        "kept": outcome.verdict.kept if outcome.verdict else float(outcome.frozen_stages < stages),
         "steps": outcome.steps,
         "changed_backbone": outcome.frozen_stages < stages,
         "frozen_stages": outcome.frozen_stages,

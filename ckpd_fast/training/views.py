@@ -120,8 +120,9 @@ class Views:
     def features(self, items: Tensor, stage: str) -> Tensor:
         """Of any number of fixed views, on every rank. `stage` names the pass in the reports."""
         found = torch.zeros(len(items), *self._classifier.head.summary_shape, device=self._device)
-        for chunk in self.reporter.track(stage, runtime.my_chunks(len(items), self.chunk_size)):
-            found[chunk] = self.features_of(self.inputs(items[chunk]))
+        with runtime.in_eval_mode(self._classifier.backbone):  # no adapter drops inputs
+            for chunk in self.reporter.track(stage, runtime.my_chunks(len(items), self.chunk_size)):
+                found[chunk] = self.features_of(self.inputs(items[chunk]))
         return runtime.add_up(found)
 
     def _fixed(self, items: Tensor) -> Tensor:

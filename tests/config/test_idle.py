@@ -13,8 +13,8 @@ from ckpd_fast.experiments.sweep import sweep
 @pytest.mark.parametrize(
     ("preset", "key", "value", "others", "reason"),
     [
-        ("small-paper", "session.margin", 0.2, {}, "etf head"),
-        ("small", "adapt.fixed_a", True, {"adapt.method": "lora"}, "methods ckpd"),
+        ("small-paper", "session.margin", "auto", {}, "etf head"),
+        ("base", "base.minutes", 3, {}, "is auto"),
         ("small", "etf.states", 4, {}, "head is etf"),
         ("small", "session.lr", 0.1, {}, "session.backbone_lr"),
         ("baseline", "adapt.rank", 128, {}, "no adapters"),
@@ -44,7 +44,11 @@ def test_a_users_file_counts_as_given_and_a_preset_does_not(tmp_path):
 @pytest.mark.parametrize(
     ("grid", "settings", "said"),
     [
-        ({"adapt.rank": [2, 4]}, {"session.margin": -1}, ["--vary adapt.rank had no effect.*No later session trained"]),
+        (
+            {"adapt.rank": [2, 4]},
+            {"session.margin": "auto", "data.shot": 1},
+            ["--vary adapt.rank had no effect.*No later session changed"],
+        ),
         ({"adapt.rank": [2, 4]}, {"adapt.method": "full"}, ["--vary adapt.rank will have no effect.*no adapters"]),
         ({"adapt.rank": [2, 4], "adapt.method": ["freeze", "ckpd"]}, {}, []),
     ],

@@ -130,6 +130,16 @@ def test_look_alikes_are_named_in_both_directions(recipes, together):
     assert set(shares) == {("twin", "b"), ("b", "twin")} and min(shares.values()) > 0.25
 
 
+def test_the_forecast_for_old_classes_is_near_the_mistakes_that_follow(recipes):
+    """With fewer images than features, the whitening makes stored images score far higher than new ones do."""
+    settings = FROZEN | {"prototype.shrinkage": 0.01}
+    like_b = [(Image.blend(b, z, 0.5), "z") for (b, _), (z, _) in zip(noisy("b", 5, 50), noisy("z", 5), strict=True)]
+    learner = taught(recipes["prototype"], noisy("abcdef", 6), like_b, **settings)
+    confusion = learner.evaluate(noisy("abcdef", 50, first=100)).confusion
+    forecast = {pair["class"]: pair["share"] for pair in learner.sessions[-1]["confusable"] if pair["with"] == "z"}
+    assert all(abs(forecast.get(name, 0) - row.get("z", 0) / 50) < 0.2 for name, row in confusion.items())
+
+
 def test_embed_gives_what_the_head_scores(recipes):
     learner, images = taught(recipes["prototype"], pairs("abc", 4), **FROZEN), [picture(name, 9) for name in "cab"]
     features = learner.embed(images)

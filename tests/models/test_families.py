@@ -96,7 +96,7 @@ HIERARCHICAL_TIMM = {
 def assert_it_learns(name, recipes, folder):
     settings = {"backbone.name": name, "base.steps": 2, "base.blocks": 99, "session.steps": 2, "adapt.rank": 2}
     learner = ckpd.Learner(
-        recipes["prototype"], settings | {"adapt.blocks": 2, "adapt.contrast": True, "adapt.top_k": None}
+        recipes["prototype"], settings | {"adapt.blocks": 2, "adapt.method": "contrast", "adapt.top_k": None}
     )
     learner.learn(pairs("abc", 3))
     x = torch.rand(2, 3, *[learner.model.backbone.image_size] * 2)

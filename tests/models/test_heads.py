@@ -182,28 +182,3 @@ def test_a_small_base_keeps_its_classes_when_many_are_added():
         accuracies.append(float((head(x).argmax(1) == labels).float().mean()))
     torch.testing.assert_close(head.centre, centres.mean(0))
     assert accuracies[0] < 0.8 and accuracies[1] > 0.97
-
-
-def test_the_worst_margin_finds_one_close_pair_among_easy_classes():
-    centres = F.normalize(torch.randn(12, 100), dim=1)
-    head, (old, owners) = fitted(centres[:4], 8), clusters(centres[:4], 6)
-
-    def margins(new, old=old, owners=owners):
-        x, labels = clusters(new, 5)
-        return head.margin(x, labels + 4), head.worst_margin(x, labels + 4, old, owners)
-
-    assert min(margins(centres[4:])) > 0.4
-    for twin in (centres[5], centres[0]):
-        new = torch.cat([twin[None], centres[5:]])
-        mean, worst = margins(new)
-        assert mean > 0.4 and worst < 0.05
-    assert margins(new, old[:0], owners[:0])[1] > 0.4
-
-
-def test_the_worst_margin_sees_an_old_class_that_a_new_one_would_take_images_from():
-    centres = F.normalize(torch.randn(5, 100), dim=1)
-    head, (x, labels) = fitted(centres[:4], 1), clusters(centres[4:], 5)
-    owners = torch.zeros(5, dtype=torch.int64)
-    assert head.worst_margin(x, labels + 4, clusters(centres[:1], 5)[0], owners) > 0.4
-    assert head.worst_margin(x, labels + 4, clusters(centres[4:], 5)[0], owners) < 0
-    assert head.worst_margin(x, labels + 4, x[:0], owners[:0]) is None

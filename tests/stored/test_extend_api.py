@@ -1,4 +1,4 @@
-"""What extensions may rely on. `extend.txt` only ever gains lines."""
+"""What extensions may rely on. A line leaves `extend.txt` only as one leaves `api.txt`."""
 
 import inspect
 from pathlib import Path

@@ -20,12 +20,12 @@ from ckpd_fast.report import tables
 from ckpd_fast.report.groups import group_runs
 from ckpd_fast.training.memory import rehearsal_odds
 from ckpd_fast.training.objective import Anchors
-from tests.adapt.oracle import assert_unchanged, covariance, snapshot
-from tests.tiny import pairs, picture, write_classes
+from tests.adapt.oracle import covariance, snapshot
+from tests.tiny import pairs, write_classes
 
 SMALL = flatten(load_config("small").model_dump(include={"session", "adapt"}))
 RECIPE = SMALL | {"adapt.rank": 4, "adapt.blocks": 1, "session.steps": 10}
-RECIPE |= {"session.margin": None, "session.full_memory": 1}
+RECIPE |= {"session.margin": None}
 
 
 @pytest.fixture(scope="module")
@@ -73,26 +73,6 @@ def test_distillation_holds_the_old_images_in_place(base):
     assert drift(1000) < drift(0) / 2
 
 
-def test_separated_classes_get_no_training_and_alike_ones_do(base):
-    learner = ckpd.Learner.load(base, RECIPE | {"session.margin": SMALL["session.margin"]})
-    before = snapshot(learner.model.backbone)
-    record = learner.learn(pairs("ef", 5))
-    assert (record["steps"], record["layers"]) == (0, []) and not {"replay", "train"} & set(record["stages"])
-    assert_unchanged(learner.model.backbone, before)
-    assert learner.evaluate(pairs("ef", 3, first=50)).accuracy == 100
-    twins = [(picture("g", index), "gh"[index % 2]) for index in range(10)]
-    assert learner.learn(twins)["steps"] == 10
-
-
-def test_copies_of_an_image_do_not_raise_the_margin(base):
-    def margin(data):
-        return ckpd.Learner.load(base, RECIPE | {"session.margin": -1}).learn(data)["margin"]
-
-    twins = [(picture("g", index), "gh"[index % 2]) for index in range(8)]
-    copies = [(image.point(lambda value: min(value + 1, 255)), label) for image, label in twins]
-    assert margin(twins + twins + copies) == pytest.approx(margin(twins), abs=1e-5)
-
-
 def test_blended_whitening_is_that_of_the_blended_covariances():
     head, means = PrototypeHead(PrototypeSettings(shrinkage=0.5), 3), torch.randn(5, 6)
     first, second = (covariance(torch.randn(40, 6) * torch.rand(6), 40) for _ in range(2))
@@ -123,7 +103,10 @@ def test_a_changed_backbone_outdates_what_scoring_kept():
 
 
 def test_only_exemplars_are_anchored():
-    summaries, weights = Anchors(torch.tensor([4, 7]), torch.eye(2), 3).of(torch.tensor([7, 0, 5, 4, 9]))
+    anchors = Anchors(3)
+    anchors.add(torch.tensor([7]), torch.eye(2)[1:])
+    anchors.add(anchors.lacking(torch.tensor([4, 7])), torch.eye(2)[:1])
+    summaries, weights = anchors.of(torch.tensor([7, 0, 5, 4, 9]))
     assert weights.tolist() == [3, 0, 0, 3, 0] and summaries[[0, 3]].tolist() == [[0, 1], [1, 0]]
 
 
@@ -154,9 +137,9 @@ def test_a_small_memory_lowers_the_rate(base, monkeypatch, full_memory, share):
 
 def test_a_stored_model_keeps_its_recipe_until_it_is_given_another(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/prototype", tmp_path / "model")
-    assert ckpd.Learner.load(folder).learn(pairs("x", 3))["margin"] is None
+    assert ckpd.Learner.load(folder).learn(pairs("x", 1))["kept"] == 1
     learner = ckpd.Learner.load(folder, {"adapt.rank": 2}, recipe="small")
-    assert learner.learn(pairs("x", 3))["margin"] is not None
+    assert learner.learn(pairs("x", 1))["kept"] == 0
     learner.save(folder)
     assert (
         json.loads((folder / "model.json").read_bytes())["config"]["session"]

@@ -28,8 +28,6 @@ class Method:
     """Whether A, and every step of it, is kept from the input directions that old data uses most."""
     needs_new: bool = False
     """Whether it needs the statistics of the new images too."""
-    contrasts: bool = False
-    """Whether the settings `adapt.contrast` and `adapt.fixed_a` apply to it."""
     once: bool = False
     """Whether later sessions go on training the first session's adapters."""
     unfreezes: bool = False
@@ -57,15 +55,15 @@ def _lora(site: Site, rank: int) -> tuple[Tensor, Tensor]:
 METHODS = Registry(
     "method",
     {
-        "ckpd": Method(matrix=Site.weighted, contrasts=True),
-        "kpd": Method(matrix=Site.weighted, contrasts=True, once=True),
+        "ckpd": Method(matrix=Site.weighted),
+        "kpd": Method(matrix=Site.weighted, once=True),
         "freeze": Method(),
         "full": Method(unfreezes=True),
         "svd": Method(matrix=lambda site: site.weight),
         "asvd": Method(matrix=_activation_scaled),
         "lora": Method(factors=_lora),
         "guarded": Method(factors=_lora, guarded=True),
-        "contrast": Method(factors=contrast, needs_new=True, contrasts=True),
+        "contrast": Method(factors=contrast, needs_new=True),
     },
 )
 

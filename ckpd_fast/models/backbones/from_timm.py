@@ -30,7 +30,10 @@ class TimmBackbone(Backbone):
             # Convolutional models take no image size.
             arguments = {"num_classes": 0}
             net = timm.create_model(source, pretrained=pretrained, **arguments)
-        if not isinstance(net, timm.models.VisionTransformer | timm.models.Eva) and type(net).__name__ not in _HIERARCHICAL:
+        if (
+            not isinstance(net, timm.models.VisionTransformer | timm.models.Eva)
+            and type(net).__name__ not in _HIERARCHICAL
+        ):
             raise ValueError(f"it is a {type(net).__name__}, not a VisionTransformer, Eva, {', '.join(_HIERARCHICAL)}")
         data = timm.data.resolve_model_data_config(net)
         if data["crop_mode"] not in ("center", "squash") or data["crop_pct"] > 1:

@@ -151,11 +151,3 @@ class Head(nn.Module, ABC):
     def left_out(self, summaries: Tensor, labels: Tensor, statistics: ClassStatistics) -> Tensor:
         """The scores of training images, as nearly as the head can tell them for images that it had never seen."""
         return self(summaries)
-
-    def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
-        """How far apart a session's classes already are, from their own images. None if the head cannot tell."""
-        return None
-
-    def worst_margin(self, summaries: Tensor, labels: Tensor, old: Tensor, owners: Tensor) -> float | None:
-        """As `margin`, for the closest pair. The old classes that count are `owners`, with the features `old`."""
-        return self.margin(summaries, labels)

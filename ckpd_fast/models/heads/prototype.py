@@ -110,49 +110,6 @@ class PrototypeHead(Head):
         own = F.cosine_similarity(points, prototypes) * self._gains(prototypes, (counts - 1).clamp(min=1))
         return self(summaries).scatter(1, labels[:, None], own[:, None])
 
-    @torch.no_grad()
-    def margin(self, summaries: Tensor, labels: Tensor) -> float | None:
-        """The mean lead of an image's cosine to the rest of its class over that to the nearest other new class.
-
-        A session of one class is set against the old ones. Classes of one image have no rest to compare with.
-        """
-        points = (summaries - self.centre) @ self.whitening
-        present, own = labels.unique(return_inverse=True)
-        sums = points.new_zeros(len(present), points.shape[1]).index_add_(0, own, points)
-        if len(sums) == 1:
-            rivals = (F.normalize(points, dim=1) @ self.prototypes.T).index_fill(1, present, -1.0)
-        else:
-            rivals = (F.normalize(points, dim=1) @ F.normalize(sums, dim=1).T).scatter(1, own[:, None], -1.0)
-        leads = F.cosine_similarity(points, sums[own] - points) - rivals.amax(1)
-        leads = leads[own.bincount()[own] > 1]
-        return float(leads.mean()) if len(leads) else None
-
-    @torch.no_grad()
-    def worst_margin(self, summaries: Tensor, labels: Tensor, old: Tensor, owners: Tensor) -> float | None:
-        """The least mean lead of any class's images over one other class, where either of the two is being taught.
-
-        An image is left out of its own class's mean, so a class of one image is only a rival to the others.
-        """
-        present, own = labels.unique(return_inverse=True)
-        others = owners.unique()
-        others = others[~torch.isin(others, present)]
-        points, earlier = ((x - self.centre) @ self.whitening for x in (summaries, old[torch.isin(owners, others)]))
-        counts = own.bincount()
-        sums = points.new_zeros(len(present), points.shape[1]).index_add_(0, own, points)
-        taught = F.normalize(sums, dim=1) * self._gains(sums / counts[:, None], counts)[:, None]
-        known = F.normalize(self.prototypes[others], dim=1) * self.gains[others, None]
-
-        left = (counts[own] - 1).clamp(min=1)
-        rest = (sums[own] - points) / left[:, None]
-        scores = F.cosine_similarity(points, rest) * self._gains(rest, left)
-        rivals = (F.normalize(points, dim=1) @ torch.cat([taught, known]).T).scatter(1, own[:, None], -torch.inf)
-        leads = _class_means(scores[:, None] - rivals, own, len(present))[counts > 1]
-
-        earlier, places = F.normalize(earlier, dim=1), torch.searchsorted(others, owners[torch.isin(owners, others)])
-        kept = _class_means((earlier * known[places]).sum(1, keepdim=True) - earlier @ taught.T, places, len(others))
-        every = torch.cat([leads.flatten(), kept.flatten()])
-        return float(every.min()) if every.isfinite().any() else None
-
     def _whiten(self, scatter: Tensor, share: float) -> None:
         scatter = scatter.double()
         eye = torch.eye(len(scatter), dtype=torch.float64, device=scatter.device)
@@ -172,9 +129,3 @@ class PrototypeHead(Head):
         root = torch.linalg.solve_triangular(torch.linalg.cholesky(damped), eye, upper=False).T
         self.whitening, self.damping = root.float().contiguous(), ridge.float()
         self.noise = (len(root) - ridge * root.square().sum()).float()
-
-
-def _class_means(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
-    return (
-        rows.new_zeros(classes, rows.shape[1]).index_add_(0, labels, rows) / labels.bincount(minlength=classes)[:, None]
-    )
