@@ -32,15 +32,12 @@ STUDIES = {
             "Training the base session": {"base.steps": 0},
             "Random crops": {"base.augment.crop": 1},
             "Dropping patches, at equal time": {"base.drop_patches": 0},
-            "Less shrinkage": {"prototype.shrinkage": 1},
-            "New classes in the whitening": {"session.whiten": 0},
         },
     ),
     "cars": ({"backbone.image_size": 112, "base.minutes": 0.3}, {"Deciding by evidence": {"session.margin": None}}),
     "cifar": (
         {"backbone.image_size": 56, "base.minutes": 0.4},
         {
-            "The paper's A, against a random one": {"base.method": "lora"},
             "Clipping gradients": {"base.clip": None},
             "The few-shot correction": {"prototype.debias": 0},
             "Centring on all classes": {"prototype.recentre": False},
@@ -53,6 +50,7 @@ STUDIES = {
         {
             "Training later sessions": {"adapt.method": "freeze"},
             "The contrast method, against LoRA": {"adapt.method": "lora", "session.backbone_lr": 1.1e-4},
+            "New classes in the whitening": {"session.whiten": 0},
             "Distillation": {"session.distill": 0},
             "Rehearsing the nearest classes": {"session.nearest": 0},
             "Several exemplars": {"session.exemplars": 1},
