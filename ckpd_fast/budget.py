@@ -19,7 +19,7 @@ SMALL, BASE = "hf:facebook/dinov2-small", "hf:facebook/dinov2-base"
 LOW, HIGH = 112, 224
 _MEASURED = 32
 # The default budget in seconds: a start, so much for each image, and a ceiling for small images and for photos.
-_START, _EACH, _CEILING = 40, 0.42, {LOW: 115, HIGH: 210}
+_START, _EACH, _CEILING = 55, 0.55, {LOW: 150, HIGH: 280}
 # Forward and backward, against forward alone.
 _TRAINING = 2.85
 FOR_CONFIDENCE = 128
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
     def forward(self, patches: int | None = None) -> float:
         """Seconds for one image: the linear layers, the work on each channel, and attention."""
         tokens = 1 + (patches or self.patches)
-        return tokens * (self.weights / 240e9 + self.depth * self.width * (7.6e-9 + tokens * 3.1e-11))
+        return tokens * (self.weights / 180e9 + self.depth * self.width * (1e-8 + tokens * 4.1e-11))
 
 
 def shape_of(backbone: Backbone) -> Shape:
@@ -62,7 +62,7 @@ def _overhead(schedule: BaseSchedule, shape: Shape, sizes: Sequence[int]) -> flo
     """All but the steps: preparing the adapters, and scoring images before and after training."""
     before = max(schedule.start_images, math.ceil(FOR_CONFIDENCE / len(sizes)))
     scored = sum(min(size, before) + min(size, schedule.remember or size) for size in sizes)
-    return 1.3e-7 * shape.weights + scored * shape.forward()
+    return 1.7e-7 * shape.weights + scored * shape.forward()
 
 
 def _training(schedule: BaseSchedule, shape: Shape) -> float:
