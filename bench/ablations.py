@@ -31,7 +31,7 @@ STUDIES = {
         {
             "Training the base session": {"base.steps": 0},
             "Random crops": {"base.augment.crop": 1},
-            "Dropping patches, at equal time": {"base.drop_patches": 0},
+            "Dropping patches, within one budget": {"base.drop_patches": 0},
         },
     ),
     "cars": ({"backbone.image_size": 112, "base.minutes": 0.3}, {"Deciding by evidence": {"session.margin": None}}),
@@ -42,7 +42,7 @@ STUDIES = {
             "The few-shot correction": {"prototype.debias": 0},
             "Centring on all classes": {"prototype.recentre": False},
             "The base classes' means in the whitening": {"prototype.between": 0},
-            "Statistics from a sample, at equal time": {"base.remember": None},
+            "Statistics from a sample, within one budget": {"base.remember": None},
         },
     ),
     "domains": (

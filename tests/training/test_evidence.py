@@ -59,7 +59,7 @@ def test_more_classes_of_a_familiar_kind_cost_no_steps(base):
     assert_as_if_frozen(base, learner, data)
 
 
-@pytest.mark.slow
+@pytest.mark.weights
 def test_another_domain_keeps_an_update_that_helps(tmp_path):
     """On real weights: a model of photographs learns five digits."""
     benchmark = load_benchmark(load_config("demo").data, 0)
