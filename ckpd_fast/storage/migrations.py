@@ -71,14 +71,16 @@ def config(stored: Tree) -> Tree:
 
 def manifest(stored: Tree) -> Tree:
     """It keeps its `format_version`, which says where the training images lie."""
-    sessions = [
-        {"familiar": bool(record["steps"]) != bool(index)} | record for index, record in enumerate(stored["sessions"])
-    ]
     if stored["format_version"] != 1:
-        return stored | {"config": config(stored["config"]), "sessions": sessions}
+        return stored
     # A model keeps the preprocessing that it was taught with.
     backbone = {"levels": None, "grey_backdrop": False} | stored["backbone"]
-    sessions = [{"extended_classes": [], "confusable": [], "frozen_stages": 0} | record for record in sessions]
+    added = {"extended_classes": [], "confusable": [], "frozen_stages": 0}
+    # A base session's images are familiar if it trained, and a later one's if it did not have to.
+    sessions = [
+        added | {"familiar": bool(record["steps"]) != bool(index)} | record
+        for index, record in enumerate(stored["sessions"])
+    ]
     changes = {"backbone": backbone, "sessions": sessions, "config": config(stored["config"])}
     return stored | changes | {"images": None, "previous": None, "released_config": stored["config"]}
 

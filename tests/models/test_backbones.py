@@ -78,7 +78,7 @@ def test_adapted_saved_loaded_alone_and_exported_to_its_library(tmp_path, recipe
     ("name", "message"),
     [
         ("dinov2", "expected hf:REPO_OR_FOLDER"),
-        ("timm:test_efficientnet", "not a VisionTransformer, ResNet"),
+        ("timm:test_efficientnet", "not a VisionTransformer, Eva, ResNet"),
         ("open_clip:ViT-Z/openai", "no model 'ViT-Z'"),
     ],
 )
