@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ckpd_fast import adapt, budget
-from ckpd_fast.config.schema import AugmentSettings, BaseSchedule, Config
+from ckpd_fast.config.schema import BaseSchedule, Config
 from ckpd_fast.data.pixels import Images
 from ckpd_fast.events import Reporter
 from ckpd_fast.models import Backbone
@@ -16,13 +16,14 @@ from ckpd_fast.storage.checkpoint import Checkpoint
 from ckpd_fast.training import loop, memory
 from ckpd_fast.training.adaptation import Outcome, open_for_base
 from ckpd_fast.training.batches import Batches, Thinning
+from ckpd_fast.training.last_steps import LastSteps
 from ckpd_fast.training.objective import Objective
 from ckpd_fast.training.step import parameter_groups
 from ckpd_fast.training.views import Views
 
 _CALIBRATION_TOKENS = 3072
 # For `steps = "auto"`.
-_ENOUGH_STEPS, _MOST_PASSES = 360, 20
+_SHORT, _ENOUGH_STEPS, _MOST_PASSES = 120, 360, 20
 
 
 def run(
@@ -54,6 +55,7 @@ def run(
     frozen_stages = backbone.frozen_stages()
 
     # Train and merge.
+    last = None
     if groups:
         thinning = _thinning(schedule, classifier)
         # Frozen blocks either see all patches once, for the cache, or the kept ones at each step.
@@ -66,12 +68,17 @@ def run(
         batches = Batches(views, trained, schedule.batch, seed, thinning=thinning)
         if schedule.augment.fixed_views and views.start > 1:
             views.cache(batches.items(steps))
-        objective = Objective(classifier, views, schedule.losses)
+        enough = (schedule.remember or len(images)) * head.classes
+        if head.uses_means and schedule.augment.fixed_views == 1 and enough < len(images):
+            last = LastSteps(batches, steps, 2 * enough // schedule.batch, classifier.memory.means[0])
+        objective = Objective(classifier, views, schedule.losses, last=last)
         steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint)
     adapt.merge(backbone)
 
     # Remember.
-    fitted = lesson.finish(_remembered(views, schedule.remember, held_out, seed))
+    seen, known = last.found() if last else (trained[:0], None)
+    remembered = _remembered(views, schedule.remember, torch.cat([seen, held_out]), seed)
+    fitted = lesson.finish(torch.cat([seen, remembered[~torch.isin(remembered, seen)]]), known)
     return Outcome(fitted, steps if groups else 0, frozen_stages, plan, held_out=held_out)
 
 
@@ -79,7 +86,8 @@ def _planned(schedule: BaseSchedule, backbone: Backbone, sizes: list[int]) -> tu
     """The schedule for classes of these sizes, and its steps.
 
     Images enough for more than `steps` steps go into larger batches first, which cost less for each image. Adam's
-    rates grow with the square root of the batch, and SGD's in proportion to it.
+    rates grow with the square root of the batch, and SGD's in proportion to it. Where the budget decides the
+    steps, the rates are those for a short training, and fall with the square root of a longer one.
     """
     images, rows = sum(sizes), schedule.epochs * sum(sizes)
     if schedule.steps == "auto":
@@ -88,17 +96,17 @@ def _planned(schedule: BaseSchedule, backbone: Backbone, sizes: list[int]) -> tu
         )
         fewest, batch = 0, min(schedule.max_batch or 2 * schedule.batch, int(rows) // _ENOUGH_STEPS // 2 * 2)
         if rows < 2 * images:
-            # Augmentation keeps images from being learned by heart, which takes more passes than these.
-            schedule = schedule.model_copy(update={"augment": AugmentSettings()})
+            # Crops keep images from being learned by heart, which takes more passes than these.
+            schedule = schedule.model_copy(update={"augment": schedule.augment.model_copy(update={"crop": 1.0})})
     else:
         fewest, batch = schedule.steps, min(schedule.max_batch or 0, int(rows) // max(schedule.steps, 1) // 2 * 2)
-    if batch > schedule.batch:
-        gain = (batch / schedule.batch) ** (0.5 if schedule.optimizer == "adamw" else 1)
-        rates = {"lr": gain * schedule.lr, "backbone_lr": gain * schedule.backbone_lr}
-        schedule = schedule.model_copy(update={"batch": batch, **rates})
-    return schedule, math.ceil(
-        min(max(fewest, rows / schedule.batch), (schedule.max_epochs or math.inf) * images / schedule.batch)
-    )
+    batch = max(batch, schedule.batch)
+    steps = math.ceil(min(max(fewest, rows / batch), (schedule.max_epochs or math.inf) * images / batch))
+    gain = (batch / schedule.batch) ** (0.5 if schedule.optimizer == "adamw" else 1)
+    if schedule.steps == "auto" and steps > _SHORT:
+        gain *= math.sqrt(_SHORT / steps)
+    rates = {"lr": gain * schedule.lr, "backbone_lr": gain * schedule.backbone_lr}
+    return schedule.model_copy(update={"batch": batch, **rates}), steps
 
 
 def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None:
@@ -109,8 +117,8 @@ def _thinning(schedule: BaseSchedule, classifier: Classifier) -> Thinning | None
     return Thinning(patches, budget.kept_patches(schedule, patches), schedule.drop_until)
 
 
-def _remembered(views: Views, limit: int | None, held_out: Tensor, seed: int) -> Tensor:
-    """The images `held_out`, and others until each class has `limit`."""
+def _remembered(views: Views, limit: int | None, sure: Tensor, seed: int) -> Tensor:
+    """The images `sure`, and others until each class has `limit`."""
     if not limit:
         return views.new
-    return memory.spread_over_each_class(views.labels(views.new), limit, seed, torch.isin(views.new, held_out))
+    return memory.spread_over_each_class(views.labels(views.new), limit, seed, torch.isin(views.new, sure))

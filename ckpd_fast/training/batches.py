@@ -113,9 +113,9 @@ class Batches:
         self._images = Stream(shuffled, derive_seed(seed, "images"))
         self._means = Stream(means.pool, derive_seed(seed, "means"))
 
-    def items(self, steps: int) -> Tensor:
-        """All that so many steps use, in ascending order."""
-        return torch.cat([self.at(step).items for step in range(steps)]).unique()
+    def items(self, steps: int, first: int = 0) -> Tensor:
+        """All that so many steps use, from the `first` on, in ascending order."""
+        return torch.cat([self._views.new[:0], *(self.at(step).items for step in range(first, steps))]).unique()
 
     def at(self, step: int, progress: float = 0.0) -> Batch:
         """`progress` is the share of the learning-rate schedule that has passed."""

@@ -88,8 +88,10 @@ class Trial:
         self._before, self._views, self._lesson, self._features = before, views, lesson, features
         labels = views.labels(views.new)
         self._sample, self._folds = sample, unseen.folds_of(features.float().cpu(), labels, sample)
-        self.held_out = views.new[self._folds == 0]
-        self._new = sample[self._folds[sample] == 0]
+        # With few images some folds are empty.
+        held = self._folds == min(self._folds[self._folds >= 0].tolist(), default=0)
+        self.held_out, self._held = views.new[held], held[sample]
+        self._new = sample[self._held]
         self._old, self._temperature = sample[:0], 0.0
 
     def obstacle(self) -> Verdict | None:
@@ -165,7 +167,7 @@ class Trial:
     @torch.no_grad()
     def _chances(self, features: Tensor, old: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
         """The probability of the right class for each held-out image, new and old. `features` are the sample's."""
-        held = self._folds[self._sample] == 0
+        held = self._held
         head = self._lesson.head_for(self._sample[~held], features[~held])
         scores, labels = head(features[held]).cpu(), self._views.labels(self._new)
         # The first call is without the update, and all candidates share its temperature.

@@ -112,7 +112,8 @@ def train(
                 reporter.emit("step", step=done, steps=pace.steps, loss=loss, lr_scale=pace.lr_scale(done - 1))
             losses.clear()
             due = runtime.rank() == 0 and time.monotonic() - saved >= config.runtime.checkpoint_seconds
-            if checkpoint and due and _finite(stepper):
+            # A checkpoint lacks the features of the last steps, so a resumed session takes them all again.
+            if checkpoint and due and not (objective.last and step >= objective.last.first) and _finite(stepper):
                 checkpoint.save(stepper.optimizer, step + 1)
                 saved = time.monotonic()
     if not _finite(stepper):

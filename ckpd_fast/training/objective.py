@@ -11,6 +11,7 @@ from ckpd_fast.models.classifier import Classifier
 from ckpd_fast.models.heads import Targets
 from ckpd_fast.runtime import upload
 from ckpd_fast.training.batches import Batch
+from ckpd_fast.training.last_steps import LastSteps
 from ckpd_fast.training.loss_terms import LOSS_TERMS, Rows
 from ckpd_fast.training.views import Views
 
@@ -52,6 +53,7 @@ class Loaded(NamedTuple):
     targets: Targets
     held: tuple[Tensor, Tensor] | None
     patches: Tensor | None
+    places: Tensor | None
 
 
 class Objective(nn.Module):
@@ -64,9 +66,10 @@ class Objective(nn.Module):
         terms: Mapping[str, float],
         *,
         anchors: Anchors | None = None,
+        last: LastSteps | None = None,
     ) -> None:
         super().__init__()
-        self.classifier, self._views, self._anchors = classifier, views, anchors
+        self.classifier, self._views, self._anchors, self.last = classifier, views, anchors, last
         self._start, self._device = views.start, classifier.backbone.device
         self.terms = [(LOSS_TERMS.find("losses", name), weight) for name, weight in terms.items() if weight]
 
@@ -75,7 +78,8 @@ class Objective(nn.Module):
         held = self._anchors.of(piece.items) if self._anchors and self._anchors.holds_any else None
         patches = None if piece.patches is None else upload(piece.patches, self._device)
         x = self._views.drawn_inputs(piece.items, piece.draws, piece.targets.shares[:, 0])
-        return Loaded(x, upload(piece.means, self._device), targets, held, patches)
+        places = self.last.places(piece) if self.last else None
+        return Loaded(x, upload(piece.means, self._device), targets, held, patches, places)
 
     def forward(
         self,
@@ -84,6 +88,7 @@ class Objective(nn.Module):
         targets: Targets,
         held: tuple[Tensor, Tensor] | None,
         patches: Tensor | None,
+        places: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The sum of the rows' losses, and the sums that the head's `batch_loss` takes, if it has one."""
         backbone, start = self.classifier.backbone, self._start
@@ -91,6 +96,8 @@ class Objective(nn.Module):
             start = max(start, 1)
             x = backbone.drop_patches(backbone.advance(x, self._start, start), patches)
         seen = self.classifier.summarise(x, start)
+        if self.last and places is not None:
+            self.last.add(places, seen)
         features = torch.cat([seen, self.classifier.memory.means[means]])
         losses, moments = self.classifier.head.row_losses(features, targets)
         if held:

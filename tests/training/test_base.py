@@ -10,6 +10,7 @@ from ckpd_fast.data.folders import labelled
 from ckpd_fast.training import base, session
 from ckpd_fast.training.loop import Pace
 from ckpd_fast.training.request import Request
+from ckpd_fast.training.views import Views
 from tests.adapt.oracle import snapshot
 from tests.tiny import pairs
 
@@ -135,3 +136,36 @@ def test_a_refitted_head_is_the_one_that_the_other_images_give(recipes, monkeypa
     scores = fitted.refit(torch.tensor([0, 13, 14]))(fitted.features)
     torch.testing.assert_close(scores, part.model.head(fitted.features), rtol=0, atol=1e-4)
     assert (scores - whole.model.head(fitted.features)).abs().max() > 1e-2
+
+
+LARGE = ADAPTERS | {"base.steps": 20, "base.batch": 8, "base.remember": 6, "base.start_images": 1}
+
+
+def test_the_last_steps_spare_a_pass_over_large_classes(recipes, monkeypatch):
+    outcomes, scored, run, data = [], [], base.run, pairs("abcd", 40)
+    monkeypatch.setattr(base, "run", lambda *arguments: outcomes.append(run(*arguments)) or outcomes[-1])
+    monkeypatch.setattr(Views, "features", lambda *given, f=Views.features: scored.append(len(given[1])) or f(*given))
+    learner = ckpd.Learner(recipes["prototype"], LARGE | {"base.drop_patches": 0.5})
+    images = torch.stack([pil_to_tensor(image) for image, _ in data]) / 255
+    untrained = learner.model.summarise(images)
+    learner.learn(data)
+    fitted = outcomes[0].fitted
+    # Three steps of eight images have seen all patches.
+    assert len(fitted.images.unique()) == len(fitted.images) == 24 + scored[-1]
+    assert fitted.labels.bincount().min() >= 6 and scored[-1] < 8
+    trained = learner.model.summarise(images)[fitted.images]
+    assert (fitted.features - trained).norm() < 0.05 * (untrained[fitted.images] - trained).norm()
+
+
+@pytest.mark.parametrize("killed", [17, 19])
+def test_a_session_that_is_killed_in_its_last_steps_resumes_to_the_same_model(recipes, tmp_path, killed):
+    def kill(event):
+        if event.get("step") == killed:
+            raise InterruptedError
+
+    whole, broken = (ckpd.Learner(recipes["prototype"], LARGE | {"runtime.checkpoint_seconds": 0}) for _ in range(2))
+    whole.learn(data := pairs("abcd", 40))
+    with pytest.raises(InterruptedError):
+        broken.learn(data, checkpoint=tmp_path / "checkpoint", callback=kill)
+    broken.learn(data, checkpoint=tmp_path / "checkpoint", resume=True)
+    torch.testing.assert_close(broken.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
