@@ -59,7 +59,7 @@ def kept_patches(schedule: BaseSchedule, patches: int) -> int:
 
 
 def _overhead(schedule: BaseSchedule, shape: Shape, sizes: Sequence[int]) -> float:
-    """All but the steps: preparing the adapters, and scoring images before and after training."""
+    """At most all but the steps: preparing the adapters, and scoring images before and after training."""
     before = max(schedule.start_images, math.ceil(FOR_CONFIDENCE / len(sizes)))
     scored = sum(min(size, before) + min(size, schedule.remember or size) for size in sizes)
     return 1.7e-7 * shape.weights + scored * shape.forward()
@@ -89,7 +89,7 @@ def choose(config: Config, samples: Sequence[Sample]) -> tuple[str, int | None]:
     It is the most accurate pair that has the time for two passes over the images.
     """
     name, size, sizes = config.backbone.name, config.backbone.image_size, [*Counter(s.label for s in samples).values()]
-    sides = [min(sample.picture().size) for sample in samples[:: 1 + len(samples) // _MEASURED]]
+    sides = (min(sample.picture().size) for sample in samples[:: 1 + len(samples) // _MEASURED])
     suitable = (HIGH if median(sides) > (LOW + HIGH) / 2 else LOW) if size == "auto" else size
     if name != "auto":
         return name, suitable

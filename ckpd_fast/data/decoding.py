@@ -110,9 +110,9 @@ class Preprocess:
             edges.append((first * side / whole, (first + self.size) * side / whole))
         return edges[0][0], edges[1][0], edges[0][1], edges[1][1]
 
-    def batch(self, samples: Sequence[Sample]) -> Tensor:
+    def batch(self, samples: Sequence[Sample], out: Tensor | None = None) -> Tensor:
         """(len(samples), 3, size, size) uint8. Pillow releases the GIL, so files decode side by side."""
-        return torch.stack(_each(self, samples))
+        return torch.stack(_each(self, samples), out=out)
 
     def readable(self, samples: Sequence[Sample]) -> tuple[list[Sample], Tensor, list[ValueError]]:
         """As `batch`, for the samples that decode: those, their pixels, and the errors of the others."""

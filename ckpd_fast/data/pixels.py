@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +45,8 @@ def decode_all(
     digest = _labels_digest(samples)
     pixels = np.empty(shape, np.uint8) if np.prod(shape) <= budget else None
     with tempfile.TemporaryFile() as spill:
-        for start in reporter.track("read", range(0, len(samples), _CHUNK)):
-            chunk = prepare.batch(samples[start : start + _CHUNK]).contiguous().numpy()
+        starts = range(0, len(samples), _CHUNK)
+        for start, chunk in zip(reporter.track("read", starts), _chunks(samples, prepare), strict=True):
             digest.update(chunk.data)
             if pixels is None:
                 spill.write(chunk.data)
@@ -69,9 +69,17 @@ def fingerprints(pixels: Tensor) -> Tensor:
 def digest_of(samples: Sequence[Sample], prepare: Preprocess) -> str:
     """The `Images.digest` of these samples, without keeping their pixels."""
     digest = _labels_digest(samples)
-    for start in range(0, len(samples), _CHUNK):
-        digest.update(prepare.batch(samples[start : start + _CHUNK]).contiguous().numpy().data)
+    for chunk in _chunks(samples, prepare):
+        digest.update(chunk.data)
     return digest.hexdigest()
+
+
+def _chunks(samples: Sequence[Sample], prepare: Preprocess) -> Iterator[np.ndarray]:
+    """Each overwrites the one before. glibc seldom reuses a freed tensor's place for the next of its size."""
+    buffer = torch.empty(min(len(samples), _CHUNK), 3, prepare.size, prepare.size, dtype=torch.uint8, device="cpu")
+    for start in range(0, len(samples), _CHUNK):
+        some = samples[start : start + _CHUNK]
+        yield prepare.batch(some, buffer[: len(some)]).numpy()
 
 
 def _labels_digest(samples: Sequence[Sample]) -> Any:

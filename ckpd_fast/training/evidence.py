@@ -92,7 +92,7 @@ class Trial:
         held = self._folds == min(self._folds[self._folds >= 0].tolist(), default=0)
         self.held_out, self._held = views.new[held], held[sample]
         self._new = sample[self._held]
-        self._old, self._temperature = sample[:0], 0.0
+        self._old, self._temperature, self._stopped = sample[:0], 0.0, False
 
     def obstacle(self) -> Verdict | None:
         """Why no update is worth trying, if that is clear before the first step."""
@@ -115,14 +115,21 @@ class Trial:
         self._old = exemplars[stride - 1 :: stride]
         return self._old
 
+    def goes_on(self) -> bool:
+        """After the first steps. If it does not, that is the verdict."""
+        self._stopped = not self.may_gain()
+        return not self._stopped
+
     def may_gain(self) -> bool:
-        """Whether to go on. It looks at the session's own images, since the old ones have hardly moved so far."""
+        """It looks at the session's own images, since the old ones have hardly moved so far."""
         baseline = self._chances_of_new(self._features[self._sample])
         gains = self._chances_of_new(self._views.features(self._sample, "judge")) - baseline
         return float(gains.mean()) + _DOUBT_TO_STOP * _error(gains) > 0
 
     def verdict(self, update: Update) -> Verdict:
         """The share of the update under which most images of all classes are expected to be right."""
+        if self._stopped:
+            return NO_GAIN
         self._views.cache(self._old)
         with update.scaled(0.0):
             old = self._views.features(self._old, "judge")

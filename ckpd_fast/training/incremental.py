@@ -96,23 +96,10 @@ def run(
         batches = _batches(classifier, views, schedule, old, seed, trial)
         anchors = Anchors(schedule.distill) if schedule.distill and frozen_stages < backbone.stages else None
         objective = Objective(classifier, views, schedule.losses, anchors=anchors)
-        first = math.ceil(evidence.FIRST_STEPS * steps) if trial else steps
-        _prepare(views, batches.items(first), anchors)
-
-        def goes_on(resumed: bool) -> bool:
-            nonlocal verdict
-            if trial and not resumed and not trial.may_gain():
-                verdict = evidence.NO_GAIN
-                return False
-            with update.scaled(0.0):
-                _prepare(views, batches.items(steps), anchors)
-            return True
-
-        steps = loop.train(
-            objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint, loop.Pause(first, goes_on)
-        )
+        pause = _prepared(views, batches, steps, anchors, trial, update)
+        steps = loop.train(objective, groups, batches, steps, schedule, config, seed, reporter, checkpoint, pause)
         if trial:
-            verdict = verdict or trial.verdict(update)
+            verdict = trial.verdict(update)
             update.keep(verdict.kept)
         if head.uses_means and (not verdict or verdict.kept):
             _follow(lesson, views, _witnesses(views, len(lent or ())), update)
@@ -167,9 +154,30 @@ def _batches(
     return Batches(views, shuffled, schedule.batch, seed, StoredMeans(schedule.means, pool), rehearsal)
 
 
-def _prepare(views: Views, used: Tensor, anchors: Anchors | None) -> None:
-    """Run the frozen stages once on the items that steps will use, and note the features that distillation holds."""
-    held = used[views.is_exemplar(used)] if anchors else used[:0]
-    views.cache(used if views.settings.fixed_views else held)
-    if anchors and len(missing := anchors.lacking(held)):
-        anchors.add(missing, views.features(missing, "replay"))
+def _prepared(
+    views: Views,
+    batches: Batches,
+    steps: int,
+    anchors: Anchors | None,
+    trial: evidence.Trial | None,
+    update: evidence.Update,
+) -> loop.Pause:
+    """Prepare the steps up to the trial's first look. The pause there prepares the others, if training goes on."""
+
+    def prepare(steps: int) -> None:
+        """Run the frozen stages once on the items in use, and note the features that distillation holds."""
+        used = batches.items(steps)
+        held = used[views.is_exemplar(used)] if anchors else used[:0]
+        views.cache(used if views.settings.fixed_views else held)
+        if anchors and len(missing := anchors.lacking(held)):
+            anchors.add(missing, views.features(missing, "replay"))
+
+    def goes_on(resumed: bool) -> bool:
+        if trial and not resumed and not trial.goes_on():
+            return False
+        with update.scaled(0.0):
+            prepare(steps)
+        return True
+
+    prepare(first := math.ceil(evidence.FIRST_STEPS * steps) if trial else steps)
+    return loop.Pause(first, goes_on)

@@ -105,10 +105,7 @@ class Lesson:
 
     def head_for(self, items: Tensor, features: Tensor) -> Head:
         """A copy of the head, as it would be if the session had only these images."""
-        head = copy.deepcopy(self._classifier.head)
-        with torch.no_grad():
-            head.fit(self._statistics(items, features, items, True))
-        return head
+        return self._refitted(self._classifier.head, items, features, items)
 
     def finish(self, items: Tensor, known: Tensor | None = None) -> Fitted | None:
         """Store the means of the session's classes over `items`, and fit the head to the whole memory.
@@ -126,12 +123,17 @@ class Lesson:
         _add_samples(memory, features[sampled], labels[sampled].to(self._device))
 
         def refit(left_out: Tensor) -> Head:
-            other, kept = copy.deepcopy(unfitted), ~torch.isin(images, left_out)
-            other.fit(self._statistics(items[kept], features[kept], views.new[~torch.isin(views.new, left_out)], True))
-            return other
+            kept = ~torch.isin(images, left_out)
+            return self._refitted(unfitted, items[kept], features[kept], views.new[~torch.isin(views.new, left_out)])
 
         plain = images == items
         return Fitted(items[plain], features[plain], labels[plain], refit, self.before)
+
+    @torch.no_grad()
+    def _refitted(self, head: Head, items: Tensor, features: Tensor, counted: Tensor) -> Head:
+        head = copy.deepcopy(head)
+        head.fit(self._statistics(items, features, counted, True))
+        return head
 
     def _features(self, items: Tensor, known: Tensor | None) -> Tensor:
         if known is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ckpd_fast as ckpd
+from ckpd_fast.training import evidence
 from ckpd_fast.training.step import Stepper
 from tests.tiny import pairs, picture
 from tests.training.test_processes import command
@@ -38,6 +39,7 @@ def released(tmp_path, monkeypatch):
         ("data/train", "abcd", range(6)),
         ("data/test", "abcd", (50, 51)),
         ("new", "xy", range(3)),
+        ("many", "wxyz", range(5)),
     ):
         for label in labels:
             Path(folder, label).mkdir(parents=True)
@@ -64,6 +66,18 @@ def test_the_commands_of_0_2(released, monkeypatch, words, model, answer, left):
     monkeypatch.setattr(Stepper, "__call__", lambda *arguments: steps.append(1) or step(*arguments))
     assert command(*words, "--resume") == command(*words, "--resume") == 0 and len(steps) == left
     assert scores(model) == pytest.approx(ANSWERS[answer], abs=1e-3)
+
+
+@pytest.mark.parametrize(("obstacle", "left"), [(None, 2), (evidence.SEPARATED, 0)])
+def test_a_session_that_a_threshold_began_is_now_judged_by_evidence(released, monkeypatch, obstacle, left):
+    steps, step = [], Stepper.__call__
+    monkeypatch.setattr(Stepper, "__call__", lambda *arguments: steps.append(1) or step(*arguments))
+    monkeypatch.setattr(evidence.Trial, "obstacle", lambda _: obstacle)
+    monkeypatch.setattr(evidence.Trial, "may_gain", lambda _: True)
+    assert command("learn", "stopped-by-margin", "many", "--resume") == 0 and len(steps) == left
+    learner = ckpd.Learner.load("stopped-by-margin")
+    assert learner.classes == list("abcdwxyz") and learner.evaluate("many").accuracy > 90
+    assert not Path("stopped-by-margin/checkpoint.safetensors").exists()
 
 
 def test_a_model_of_0_2_keeps_its_preprocessing_and_knows_copies_of_its_images(released):

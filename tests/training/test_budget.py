@@ -13,6 +13,7 @@ from ckpd_fast.config.names import PRESETS
 from ckpd_fast.config.trees import flatten
 from ckpd_fast.data.decoding import Sample
 from ckpd_fast.models import load_backbone
+from ckpd_fast.training import base
 from ckpd_fast.training.step import Stepper
 from tests.tiny import pairs
 
@@ -66,6 +67,15 @@ def test_the_minutes_decide_the_steps_and_only_repeats_are_augmented(recipes, mo
     )
     # Scoring the images twice takes 1.28 s, and each step 0.456 s.
     assert [trained(seconds) for seconds in (3, 10, 1000)] == [(4, 1), (20, 0.5), (80, 0.5)]
+
+
+@pytest.mark.parametrize(("images", "steps", "batch", "gain"), [(1600, 100, 16, 1), (15360, 480, 32, 0.5**0.5)])
+def test_a_long_training_has_lower_rates_and_keeps_all_augmentation_but_crops(monkeypatch, images, steps, batch, gain):
+    monkeypatch.setattr(budget, "training_images", lambda *_: images)
+    given = load_config("small", {"base.augment.flip": True}).base
+    planned, count = base._planned(given, None, [images])
+    assert (count, planned.batch, planned.augment.flip, planned.augment.crop) == (steps, batch, True, 1)
+    assert (planned.lr, planned.backbone_lr) == pytest.approx((gain * given.lr, gain * given.backbone_lr))
 
 
 def test_the_default_recipe_stays_short():

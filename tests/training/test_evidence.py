@@ -118,6 +118,13 @@ def test_single_images_change_no_weight(base):
     assert_as_if_frozen(base, learner, data)
 
 
+def test_two_images_a_class_are_enough_for_a_trial(base, monkeypatch):
+    held, obstacle = [], evidence.Trial.obstacle
+    monkeypatch.setattr(evidence, "is_familiar", lambda *_: False)
+    monkeypatch.setattr(evidence.Trial, "obstacle", lambda trial: held.append(len(trial.held_out)) or obstacle(trial))
+    assert "no class has an image to spare" not in taught(base, faint("yz", 2))[1] and held == [1]
+
+
 @pytest.mark.parametrize("killed", [5, 11, 15])
 def test_it_resumes_to_the_same_model_on_either_side_of_the_first_look(base, tmp_path, killed):
     def kill(event):

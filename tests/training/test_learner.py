@@ -1,9 +1,10 @@
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -190,18 +191,23 @@ def test_two_learners_in_threads_learn_what_each_does_alone(recipes):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_later_session_keeps_to_the_memory_budget(recipes):
-    """The pixels are 118 MB. Those that spill to a file are paged in, so only anonymous memory counts."""
+def growth_in_a_later_session(recipe):
+    """In bytes. Pixels that spill to a file are paged in, so only anonymous memory counts."""
 
     def anonymous():
         return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
     settings = {"backbone.name": "timm:test_vit", "backbone.pretrained": False, "backbone.image_size": 128}
-    learner = ckpd.Learner(
-        recipes["prototype"], settings | {"base.steps": 1, "session.steps": 1, "runtime.cache_mb": 4}
-    )
+    learner = ckpd.Learner(recipe, settings | {"base.steps": 1, "session.steps": 1, "runtime.cache_mb": 4})
     learner.learn(pairs("a", 40))
     learner.learn(pairs("b", 300))
     before, readings = anonymous(), []
     learner.learn(pairs("c", 8) * 300, callback=lambda _: readings.append(anonymous()))
-    assert max(readings) - before < 80e6
+    return max(readings) - before
+
+
+def test_a_later_session_keeps_to_the_memory_budget(recipes, monkeypatch):
+    """The pixels are 118 MB. The new process returns freed tensors at once, so only those in use count."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(1 << 17))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(growth_in_a_later_session, recipes["prototype"]).result() < 40e6
