@@ -127,7 +127,7 @@ class Trial:
         return float(gains.mean()) + _DOUBT_TO_STOP * _error(gains) > 0
 
     def verdict(self, update: Update) -> Verdict:
-        """The share of the update under which most images of all classes are expected to be right."""
+        """The largest share of the update that does no worse than none. So few images cannot rank the shares."""
         if self._stopped:
             return NO_GAIN
         self._views.cache(self._old)
@@ -137,25 +137,19 @@ class Trial:
         baseline = self._chances(self._features[self._sample], old, temperatures)
         # Each side counts by its number of classes.
         sizes = len(self._views.labels(self._views.new).unique()), len(self._before.classes)
-        best, kept, chances = 0.0, 0.0, baseline[0]
-        for share in _SHARES:
+        images = f"{len(self._new) + len(old)} images kept out of training"
+        for share, words in _SHARES.items():
             with update.scaled(share):
                 features = self._views.features(torch.cat([self._sample, self._old]), "judge")
             found = self._chances(features[: len(self._sample)], features[len(self._sample) :], temperatures)
             gains = [size * (now - then) for size, now, then in zip(sizes, found, baseline, strict=True) if len(now)]
-            gain = sum(float(side.mean()) for side in gains) + _DOUBT * math.hypot(*map(_error, gains))
-            if gain > best:
-                best, kept, chances = gain, share, found[0]
-            elif kept:
-                break
-        images = f"{len(self._new) + len(old)} images kept out of training"
-        if not kept:
-            return Verdict(0.0, f"The backbone is unchanged: its update did not help on {images}.")
-        return Verdict(
-            kept,
-            f"The backbone keeps {_SHARES[kept]} of its update, as judged on {images}. The mean probability of the "
-            f"right class went from {baseline[0].mean():.0%} to {chances.mean():.0%} on the new ones.",
-        )
+            if sum(float(side.mean()) for side in gains) + _DOUBT * math.hypot(*map(_error, gains)) > 0:
+                return Verdict(
+                    share,
+                    f"The backbone keeps {words} of its update, as judged on {images}. The mean probability of the "
+                    f"right class went from {baseline[0].mean():.0%} to {found[0].mean():.0%} on the new ones.",
+                )
+        return Verdict(0.0, f"The backbone is unchanged: its update did not help on {images}.")
 
     def _temperatures(self, old: Tensor) -> Tensor:
         """For each old image. The model was fitted to them, so it is surer of them than of new images."""
