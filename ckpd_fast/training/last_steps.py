@@ -28,7 +28,7 @@ class LastSteps:
 
     def add(self, places: Tensor, features: Tensor) -> None:
         """It works in place, so a CUDA graph can record it."""
-        self._sums.index_add_(0, places, features.detach())
+        self._sums.index_add_(0, places, features.detach().to(self._sums))
         self._counts.index_add_(0, places, self._counts.new_ones(len(places)))
 
     def found(self) -> tuple[Tensor, Tensor]:

@@ -86,6 +86,13 @@ def test_steps_never_wait_and_a_graph_gives_the_eager_result(recipes, head, wait
     assert len(launches) == 2 * 3 and not found, found
 
 
+@pytest.mark.filterwarnings("error:the step runs eagerly")
+def test_a_graph_records_the_features_of_the_last_steps(recipes):
+    long = {"base.steps": 28, "base.batch": 4}
+    eager = trained(recipes, "prototype", **long, **{"runtime.cuda_graph": False})
+    torch.testing.assert_close(trained(recipes, "prototype", **long), eager, rtol=1e-3, atol=1e-4)
+
+
 def test_a_step_that_waits_runs_eagerly_and_is_never_captured(recipes, monkeypatch):
     losses = PrototypeHead.row_losses
 

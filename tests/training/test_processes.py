@@ -138,9 +138,16 @@ def test_a_second_writer_is_refused(model, tmp_path):
     assert command("learn", model, tmp_path / "new") == 0
 
 
-def test_two_processes_give_the_result_of_one(recipes, dataset, tmp_path):
-    settings = ["base.steps=6", "session.steps=4", "session.batch=7", "etf.separate=0.5", "runtime.micro_batch=3"]
-    run = ["run", recipes["etf"], "--data", dataset, *(f"--set={setting}" for setting in settings), "--out"]
+@pytest.mark.parametrize(
+    ("head", "own"),
+    [
+        ("etf", ["base.steps=6", "etf.separate=0.5"]),
+        ("prototype", ["base.steps=14", "base.batch=6", "base.remember=4"]),
+    ],
+)
+def test_two_processes_give_the_result_of_one(recipes, dataset, tmp_path, head, own):
+    settings = [*own, "session.steps=4", "session.batch=7", "runtime.micro_batch=3"]
+    run = ["run", recipes[head], "--data", dataset, *(f"--set={setting}" for setting in settings), "--out"]
     assert command(*run, tmp_path / "one", "--set=runtime.micro_batch=64") == 0
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run(
