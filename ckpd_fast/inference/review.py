@@ -65,9 +65,10 @@ def _joined(earlier: Fit, later: Fit) -> Fit:
 
 
 def carried_over(before: State, after: State) -> list[Fit | None]:
-    """The earlier sessions' fits, moved as a fit to their stored samples moves when the head changes.
+    """The earlier sessions' fits, with each threshold moved as that of their stored samples moves.
 
-    More classes and another whitening change every score, and the images that the fits came from are gone.
+    More classes and another whitening change every score, and the images that the fits came from are gone. The
+    temperatures stay: the model gets its samples right, so a close new rival would only make them surer.
     """
     fits, sessions, memory = confidence.fits(before), confidence.sessions_of_classes(before), before.classifier.memory
     if not (any(fits) and len(memory.owners)):
@@ -87,12 +88,8 @@ def carried_over(before: State, after: State) -> list[Fit | None]:
         # Stored samples lose some of their optimism too, so they understate a rise. The larger estimate is the better.
         stretch = new.typical / old.typical - 1 if old.typical * new.typical > 0 else 0.0
         rise = (new.threshold - old.threshold) * min(1, abs(fit.typical) / max(abs(old.typical), 1e-9))
-        fits[session] = replace(
-            fit,
-            temperature=fit.temperature * new.temperature / old.temperature,
-            threshold=fit.threshold + max(rise, stretch * fit.threshold),
-            typical=fit.typical * (1 + stretch),
-        )
+        threshold = fit.threshold + max(rise, stretch * fit.threshold)
+        fits[session] = replace(fit, threshold=threshold, typical=fit.typical * (1 + stretch))
     return fits
 
 
