@@ -64,6 +64,18 @@ def test_confidence_holds_for_a_backbone_that_has_learned_its_images_by_heart(re
     assert labelled >= 0.88 and abs(gap) < 0.15
 
 
+def test_later_classes_leave_the_first_ones_their_temperature(recipes, held_out):
+    settings = {"base.blocks": 2, "base.optimizer": "adamw", "base.lr": 2e-3, "base.steps": 100}
+    learner = taught(recipes["prototype"], noisy("abcdefgh", 8), **settings, **{"adapt.method": "freeze"})
+    first = learner.sessions[0]["confidence"]
+    for labels in ("ijkl", "mnop"):
+        learner.learn(noisy(labels, 5))
+    now = learner.sessions[0]["confidence"]
+    assert now["temperature"] == first["temperature"] and now["threshold"] != first["threshold"]
+    # Two standard errors of what the 104 images can tell.
+    assert abs(judged(learner, held_out)[1]) < 0.03 + 1 / np.sqrt(104)
+
+
 def test_a_trained_head_is_judged_on_images_kept_out_of_training(recipes, held_out):
     learner = taught(recipes["etf"], noisy(CLASSES, 30), **{"base.hold_out": 0.3, "etf.vertices": 16})
     assert learner.sessions[0]["confidence"]["images"] == 16 * 9 and set(learner.info()["images"].values()) == {30}
