@@ -30,17 +30,18 @@ STUDIES = {
         {"backbone.image_size": 112, "base.minutes": 0.5},
         {
             "Training the base session": {"base.steps": 0},
-            "Random crops": {"base.augment.crop": 1},
             "Dropping patches, within one budget": {"base.drop_patches": 0},
         },
     ),
-    "cars": ({"backbone.image_size": 112, "base.minutes": 0.3}, {"Deciding by evidence": {"session.margin": None}}),
+    "cars": (
+        {"backbone.image_size": 112, "base.minutes": 0.7},
+        {"Random crops": {"base.augment.crop": 1}, "Deciding by evidence": {"session.margin": None}},
+    ),
     "cifar": (
         {"backbone.image_size": 56, "base.minutes": 0.4},
         {
             "Clipping gradients": {"base.clip": None},
             "The few-shot correction": {"prototype.debias": 0},
-            "Centring on all classes": {"prototype.recentre": False},
             "The base classes' means in the whitening": {"prototype.between": 0},
             "Statistics from a sample, within one budget": {"base.remember": None},
         },
@@ -50,6 +51,7 @@ STUDIES = {
         {
             "Training later sessions": {"adapt.method": "freeze"},
             "The contrast method, against LoRA": {"adapt.method": "lora", "session.backbone_lr": 1.1e-4},
+            "Centring on all classes": {"prototype.recentre": False},
             "New classes in the whitening": {"session.whiten": 0},
             "Distillation": {"session.distill": 0},
             "Rehearsing the nearest classes": {"session.nearest": 0},
