@@ -30,6 +30,7 @@ STUDIES = {
         {"backbone.image_size": 112, "base.minutes": 0.5},
         {
             "Training the base session": {"base.steps": 0},
+            "The base classes' means in the whitening": {"prototype.between": 0},
             "Dropping patches, within one budget": {"base.drop_patches": 0},
         },
     ),
@@ -42,7 +43,6 @@ STUDIES = {
         {
             "Clipping gradients": {"base.clip": None},
             "The few-shot correction": {"prototype.debias": 0},
-            "The base classes' means in the whitening": {"prototype.between": 0},
             "Statistics from a sample, within one budget": {"base.remember": None},
         },
     ),

@@ -40,4 +40,5 @@ dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / "check
 ckpd.save_adapter(model, folder / "adapter")
 if dist.get_rank() == 0:
     print(f"loss: {losses[0]:.2f} before, {losses[-1]:.2f} after")
+dist.barrier()  # gloo can abort a process that ends while its last exchange is being freed
 dist.destroy_process_group()

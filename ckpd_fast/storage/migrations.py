@@ -76,9 +76,9 @@ def manifest(stored: Tree) -> Tree:
     # A model keeps the preprocessing that it was taught with.
     backbone = {"levels": None, "grey_backdrop": False} | stored["backbone"]
     added = {"extended_classes": [], "confusable": [], "frozen_stages": 0}
-    # A base session's images are familiar if it trained, and a later one's if it did not have to.
+    # A base session's images are familiar, and a later one's if it did not have to train.
     sessions = [
-        added | {"familiar": bool(record["steps"]) != bool(index)} | record
+        added | {"familiar": not (index and record["steps"])} | record
         for index, record in enumerate(stored["sessions"])
     ]
     changes = {"backbone": backbone, "sessions": sessions, "config": config(stored["config"])}

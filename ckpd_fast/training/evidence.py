@@ -29,16 +29,16 @@ class Verdict(NamedTuple):
     reason: str
 
 
-FAMILIAR = Verdict(0.0, "The backbone is unchanged: the base session has already fitted it to images like these.")
+FAMILIAR = Verdict(0.0, "The backbone is unchanged: the model already knows many images like these.")
 TOO_FEW = Verdict(0.0, "The backbone is unchanged: no class has an image to spare for testing an update.")
 SEPARATED = Verdict(0.0, "The backbone is unchanged: it already tells these classes apart.")
 NO_GAIN = Verdict(0.0, "The backbone is unchanged: the first steps did not help on images kept out of training.")
 
 
 def is_familiar(before: State, features: Tensor, labels: Tensor, images: int) -> bool:
-    """Whether a session of so many `images` adds only a few more of a kind that the backbone has been fitted to.
+    """Whether a session of so many `images` adds only a few more of a kind that the model knows well.
 
-    Familiar images are those that the base session trained on, and those of later sessions that were familiar in turn.
+    Familiar images are those of the base session, and those of later sessions that were familiar in turn.
     They must outnumber the session's two to one, and be most of its images' nearest neighbours in other classes.
     """
     stored, device = before.classifier.memory, features.device

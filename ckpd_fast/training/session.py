@@ -110,7 +110,7 @@ def _learn(
     memory.keep_exemplars(classifier.memory, images, len(state.classes), most, megabytes, seed)
     intake.keep_fingerprints(classifier.memory, images)
 
-    record = record | {"familiar": outcome.verdict == evidence.FAMILIAR if state.history else bool(outcome.steps)}
+    record = record | {"familiar": not state.history or outcome.verdict == evidence.FAMILIAR}
     record = record | {"confusable": [], "image_size": classifier.backbone.image_size}
     carries = adapt.METHODS.find("adapt.method", config.adapt.method).once
     learned = replace(

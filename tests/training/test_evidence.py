@@ -55,8 +55,14 @@ def assert_as_if_frozen(base, learner, data):
 
 def test_more_classes_of_a_familiar_kind_cost_no_steps(base):
     learner, said = taught(base, data := noisy("wxyz", 5))
-    assert learner.sessions[-1]["steps"] == 0 and "already fitted it to images like these" in said
+    assert learner.sessions[-1]["steps"] == 0 and "already knows many images like these" in said
     assert_as_if_frozen(base, learner, data)
+
+
+def test_they_cost_none_after_a_base_session_without_steps_either(recipes):
+    learner = ckpd.Learner(recipes["prototype"], JUDGED | {"base.steps": 0})
+    learner.learn(noisy("abcdefghijkl", 12))
+    assert learner.learn(noisy("wxyz", 5))["steps"] == 0 and learner.sessions[-1]["familiar"]
 
 
 @pytest.mark.weights
